@@ -114,7 +114,7 @@ def as_halves(tile: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def spread(vector: gl.tensor, DIMENSION: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+def along_axis(vector: gl.tensor, DIMENSION: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """Along one dimension of a tile, by way of shared memory."""
     return gl.expand_dims(gl.convert_layout(vector, gl.SliceLayout(1 - DIMENSION, LAYOUT)), 1 - DIMENSION)
 

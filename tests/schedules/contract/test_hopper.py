@@ -65,6 +65,7 @@ CASES = [
     ("expert_linear", MANY_TILES | {"T": "f16"}, (128, 224), DYNAMIC),
     ("expert_gradient", MANY_TILES | {"E": 40}, (128, 64), DYNAMIC),
     ("rounded_floats", LARGE, (128, 160), {}),
+    ("gated_linear", SMALL | {"T": "f16"}, (80, 128), SWAP),
 ]
 
 
@@ -111,7 +112,7 @@ def test_the_parts_of_a_tile_take_one_wgmma(build):
 def test_it_is_right_every_time(build, name, values, tile, knobs):
     trial = trial_of(build, name, "cuda", values)
     config = config_of(trial, tile, knobs)
-    with wide(name == "flat_blocks"):
+    with wide(name in ("flat_blocks", "expert_gradient")):
         assert trial.mismatch(config) is None
         first = trial.run(config)
         for again in (trial.run(config) for _ in range(20)):

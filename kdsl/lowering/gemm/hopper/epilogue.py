@@ -31,9 +31,8 @@ class Epilogue:
         widths = shared.gemm.geometry.pieces(self._body.settings.pieces)
         self._widths = part_constants("_PIECE", widths)
         self._shapes = subtiles.shapes("PIECE_", self._widths)
-        self._counts = self._builder.let(
-            "PIECE_COUNTS", lift(tuple((each + self._widths[0] - 1) // self._widths[0] for each in subtiles.widths))
-        )
+        counts = ((each + self._widths[0] - 1) // self._widths[0] for each in subtiles.widths)
+        self._counts = self._builder.let("PIECE_COUNTS", lift(tuple(counts)))
         self._staging: dict[TmaStore, Value] = {}  # the shared memory from which TMA stores
         for store in filter(None, shared.gemm.stores):
             allocated = ops.effect("hopper.allocate_staging", shared.of_parts(_descriptors(store)[:STAGING_BUFFERS]))
@@ -101,7 +100,7 @@ class Epilogue:
         """Defines a load as a vector that was loaded ahead."""
         tensor, dimension = load.tensor, int(axis is self._body.columns)
         type = scope(axis.members[0]).type._replace(dtype=element_type(tensor.element))
-        lanes = ops.call(type, "hopper.spread", ops.guarded(vector, presence(tensor)), dimension, layout)
+        lanes = ops.call(type, "hopper.along_axis", ops.guarded(vector, presence(tensor)), dimension, layout)
         value = ops.choose(presence(tensor), widened(lanes, tensor.element), scope(load))
         scope.define(load, ops.named(tensor.name, value))
 
@@ -120,12 +119,11 @@ class Epilogue:
             if store is not None:
                 found = ops.item(lift(_descriptors(store)), part, Type())
                 staging = ops.item(self._staging[store], part % STAGING_BUFFERS, Type())
-                follows_another_part = ops.both(number.eq(0), part + 1 < self._subtiles.parts)
+                # The store before may still run if it was another part's, which has the other buffer.
+                pending = ops.choose(ops.both(number.eq(0), part + 1 < self._subtiles.parts), 1, 0)
                 at = axes.coordinates(scope, store[0], piece.row, piece.column)
                 value = ops.broadcast_to(stores.rounded(scope, equation), (piece.height, piece.width))
-                copy = Evaluate(
-                    ops.effect("hopper.store_piece", found, at, value, staging, ops.choose(follows_another_part, 1, 0))
-                )
+                copy = Evaluate(ops.effect("hopper.store_piece", found, at, value, staging, pending))
                 made[-1] = If(_exists(store), [copy], [replace(made[-1], comment="")], comment=stores.comment(equation))
         self._builder.add(*stores.after_loads(scope, body.equations, made))
 

@@ -62,7 +62,7 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         main,
         fusion=replace(main.fusion, derived=(*main.fusion.derived, *(each.term for each in gemm.sums))),
         body=gemm,
-        programs=main.programs if gemm.tile_counter or body.domain is not TRUE else _fewest_programs(body),
+        programs=_fewest_programs(body) if body.is_flat else main.programs,
         options=(("maxnreg", where(settings.resident > 1, 80, 168)),),
     )
     applies = [equal(gpu.capability, 90), static_part(conjuncts(body.loops[0].needed))]

@@ -34,7 +34,7 @@ SCALED_COLUMNS = 128  # a block-scaled subtile lies within so many, so that it m
 _TILES = (8, *range(16, 257, 16))
 _PROMOTED_TERMS = 128
 _MOST_FILLED_WAVES = 3  # after more, the last one is too small a part to be worth a compile
-_DRIFTING_STEPS = 32
+_DRIFTING_STEPS = 32  # in a tile; with fewer, a counter costs more than it saves
 _TILE_REGISTERS = 192  # of a consumer's thread, which leave enough for addresses
 _SPARE_BYTES = 3072  # of shared memory, for barriers and layout conversions
 _REDUCING_BYTES = 4096  # likewise, for reductions across warps
@@ -88,6 +88,7 @@ class HopperSpace:
 
     def knobs(self) -> list[KnobRange]:
         body, (s, _), t = self._body, self._variables, TUNED
+        grids = ("persistent", "paired", "dynamic") if self._gemm.tile_counter else ("persistent", "paired")
 
         def count(knob: Formula, values: tuple[int, ...], default: Formula, *others: Formula) -> KnobRange:
             assert isinstance(knob, Knob)
@@ -100,9 +101,7 @@ class HopperSpace:
             KnobRange(config.pingpong, ("no", "yes"), where(self._plays_pingpong(), "yes", "no")),
             count(s.depth, (32, 64, 128, 256), self._depth()),
             count(s.split, SPLITS if body.partials else (1,), ONE, *self._splits()),
-            KnobRange(
-                config.grid, ("persistent", "paired", *["dynamic"] * bool(self._gemm.tile_counter)), self._grid()
-            ),
+            KnobRange(config.grid, grids, self._grid()),
             count(config.unroll, (1, 2), self._unroll()),
             count(s.pieces, (1, 2, 4), self._pieces()),
             count(s.stages, tuple(range(2, 9)), maximum((HOPPER.room - t.result_bytes) // t.stage_bytes, 2)),
