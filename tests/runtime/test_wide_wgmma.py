@@ -2,9 +2,9 @@
 
 import pytest
 
-from kdsl.runtime.internals.wide_wgmma import WIDENS, with_wide_wgmmas
+from kdsl.runtime.internals.wide_wgmma import MARK, with_wide_wgmmas
 
-MARK = WIDENS.value.replace("$0", "%r99") + "\n"
+WIDENS = f"{MARK} %r99\n"
 
 
 def group(width, sums, *descriptors):
@@ -22,7 +22,7 @@ MAIN, REST = group(128, "%r1,%r2", "%rd1, %rd2", "%rd3, %rd4"), group(32, "%r3",
 
 def test_marked_groups_become_one_after_all_that_defines_their_operands():
     last, between = group(16, "%r4", "%rd1, %rd7", "%rd3, %rd8"), "mov.b32 %r3, 0;\n"
-    joined = with_wide_wgmmas(MAIN + MARK + between + REST + MARK + last)
+    joined = with_wide_wgmmas(MAIN + WIDENS + between + REST + WIDENS + last)
     assert instructions(joined) == instructions(between + group(176, "%r1,%r2,%r3,%r4", "%rd1, %rd2", "%rd3, %rd4"))
 
 
@@ -30,8 +30,8 @@ def test_marked_groups_become_one_after_all_that_defines_their_operands():
     "ptx",
     [
         MAIN + REST,
-        MAIN + MARK + "mov.b32 %r7, %r2;\n" + REST,  # it would read the sums before their wgmma
-        MAIN + MARK + group(32, "%r3", "%rd1, %rd5"),
+        MAIN + WIDENS + "mov.b32 %r7, %r2;\n" + REST,  # it would read the sums before their wgmma
+        MAIN + WIDENS + group(32, "%r3", "%rd1, %rd5"),
     ],
 )
 def test_others_are_left_alone(ptx):

@@ -9,8 +9,8 @@ import re
 
 import triton.language as tl
 
-_MARK = "// widens the wgmma before:"
-WIDENS = tl.constexpr(f"{_MARK} $0")  # as inline assembly, which must have a result
+MARK = "// widens the wgmma before:"
+WIDENS = tl.constexpr(f"{MARK} $0")  # as inline assembly, which must have a result
 _START, _END = "wgmma.fence.sync.aligned;", "wgmma.commit_group.sync.aligned;"
 _WGMMA = re.compile(
     r"(?P<head>wgmma\.mma_async\S*?m64n)(?P<width>\d+)(?P<types>\S+) \{(?P<sums>[^}]*)\}(?P<operands>.*)"
@@ -19,9 +19,9 @@ _REGISTER = re.compile(r"%\w+")
 
 
 def with_wide_wgmmas(ptx: str) -> str:
-    done, *rest = ptx.split(_MARK)
+    done, *rest = ptx.split(MARK)
     for after in rest:
-        done = _joined(done, after) or done + _MARK + after
+        done = _joined(done, after) or done + MARK + after
     return done
 
 

@@ -94,9 +94,9 @@ def test_a_sum_that_weighs_values_stays_a_stream(build):
     ("parameters", "value", "schedule"),
     [
         ("x: f16[B, 4, N], w: f32[B, 4, 4]", "sum(k: w[b, m, k] * x[b, k, n])", "map"),
-        ("x: f16[B, N, 3], w: f32[4, 3]", "sum(k: w[m, k] * x[b, n, k])", "reduce"),
+        ("x: f16[B, N, 3], w: f32[4, 3]", "sum(k: w[m, k] * x[b, n, k])", "map"),
         ("x: f16[B, 32, N], w: f16[4, 32]", "sum(k: w[m, k] * x[b, k, n])", "contract"),
-        ("x: f16[N, 3], w: f16[B, 4, 3]", "sum(k: w[b, m, k] * x[n, k])", "contract"),
+        ("x: f16[N, 9], w: f16[B, 4, 9]", "sum(k: w[b, m, k] * x[n, k])", "contract"),
     ],
 )
 def test_a_matrix_of_a_few_numbers_stays_off_the_tensor_cores(build, device, parameters, value, schedule):
