@@ -8,6 +8,8 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from kdsl.runtime.internals.wide_wgmma import MARK
+
 
 @builtin
 def _tma_reduce_add(descriptor: Any, coordinates: Any, tile: Any, _semantic: Any = None) -> None:
@@ -24,3 +26,4 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 # Whether a view of shared memory may be reinterpreted as a larger one.
 VIEWS_MAY_GROW = gl.constexpr(not hasattr(gl.shared_memory_descriptor, "reinterpret"))
+WIDENS = gl.constexpr(f"{MARK} $0")  # as inline assembly, which must have a result

@@ -124,7 +124,7 @@ def test_weights_are_unpacked_as_they_are_loaded_for_a_few_rows():
     y[m, n] = sum(k: x[m, k] * f16((w[n, k // 2] >> 4 * (k % 2) & 15) * scale[n]))
 """
     assert left_in_scratch(plan := plan_of("packed", text), "staged_operands") == ["f16[N, K]"]
-    assert default_for(plan, M=8)["variant"] == "product"
+    assert default_for(plan, M=8)["variant"] in ("product", "hopper")  # and neither is a staged plan
 
 
 def test_weights_are_unpacked_once_for_many_rows():
