@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from kdsl.device.hopper.mma import lanes, mma_layout, operand_for, wait, wgmma
 from kdsl.device.language.arithmetic import convert
-from kdsl.runtime.internals.wide_wgmma import WIDENS
+from kdsl.runtime.internals.gluon_names import WIDENS
 
 COLUMN_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1]))  # a thread for each row
 # Four i8 to two pairs of bf16 or f16. The low seven bits become those of a power of two, and the sign is subtracted.
