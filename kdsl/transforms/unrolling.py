@@ -8,7 +8,7 @@ from dataclasses import replace
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.expr import F32, INT, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -64,7 +64,7 @@ def _points(indices: Sequence[Index]) -> list[dict[Index, Const]]:
 
 def _is_count(node: Reduce) -> bool:
     """As of the taps that a mean has in range."""
-    return node.kind == "sum" and node.body is ONE
+    return node.kind == "sum" and node.types == node.body.types == INT and not loads_in(node.body)
 
 
 def _can_write_out(node: Reduce, most_points: int) -> bool:
@@ -77,7 +77,7 @@ def _can_write_out(node: Reduce, most_points: int) -> bool:
 
 def _written_out(node: Reduce, rewriter: Rewriter) -> Expr:
     operator, identity = PRIMITIVES[node.kind].merge, PRIMITIVES[node.kind].identity
-    body, otherwise = (ONE, ZERO) if _is_count(node) else (build.as_float(node.body), Const(identity))
+    body, otherwise = (node.body, ZERO) if _is_count(node) else (build.as_float(node.body), Const(identity))
     term = build.select(node.predicate, body, otherwise)
     terms = (rewriter.substitute(term, at) for at in _points(node.indices))
     return functools.reduce(functools.partial(build.op, operator), terms)

@@ -10,6 +10,7 @@ from kdsl.schedules.nest.selection import ordered_indices
 from kdsl.schedules.nest.taps import gathers_windows, is_short, resamples_rows, taps_of
 from kdsl.schedules.nest.threads import gemv_vectors
 from kdsl.schedules.nest.tiling import tile_fusion
+from kdsl.schedules.nest.traffic import dependent_loads
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import Fusion, Launch, Tiling, is_part
 from kdsl.schedules.tma import stride_of
@@ -98,7 +99,7 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
         return Const(_SMALL_TILE)
     work = likely_points(dict.fromkeys((*grid_rows(fusion), *tiling.footprints[0])), fusion)
     usual = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
-    if _goes_by_planes(fusion) and len(taps_of(fusion)) > 1 and not gathers_windows(fusion):
+    if _goes_by_planes(fusion) and len(taps_of(fusion)) > 1 and max(map(dependent_loads, fusion.loads)) == 1:
         return usual // 2  # each plane has all the loads of its window in registers
     return usual // _accumulators(fusion) if taps_of(fusion) else usual
 
