@@ -31,7 +31,7 @@ _DRAWN = {
     "`expert_linear`": {"expert_linear": 6},
     "fp8 products": {"scaled_linear": 10, "block_scaled_linear": 4},
 }
-_EFFORT = Effort(candidates=8, climbs=1)
+_EFFORT = Effort(candidates=8, climbs=0)
 _SCALED_MM = "`_scaled_mm`"
 _FP8_LIMIT = "fp8 limit"  # it does less work, and so gives another result
 

@@ -55,7 +55,8 @@ def test_a_tile_holds_segments_that_are_longer_than_the_mean():
     assert default("expert_linear", E=64, M=125, P=1000, N=2048, K=1408)["tile.p"] == 32
 
 
-def test_a_tiny_gemm_is_not_warp_specialised():
+def test_a_short_sum_is_not_warp_specialised_where_that_gains_nothing():
+    assert default("batched_product", B=16, M=1500, N=1496, K=128)["variant"] == "product"
     assert default("batched_product", B=12, M=300, N=304, K=128)["variant"] == "product"
     assert default("block_scaled_linear", M=256, N=4096, K=7168)["variant"] == "hopper"  # its blocks alone are short
 

@@ -43,7 +43,7 @@ __all__ = ["HopperGemm", "hopper_variant"]
 _MOST_SUMS = 2
 # So few rows only stream the other operand, which many small programs do best.
 _FEW_ROWS, _FEW_IN_A_SEGMENT = 64, 16
-# Few results for each SM, from short rows of operands, end sooner than a warp-specialised program can start.
+# With short rows of operands, the time goes in starting if each SM has few results, or in stores that split sectors.
 _FEW_RESULTS, _SHORT_BYTES = 24576, 512
 _MOST_SEGMENTS = 2048  # each warp group holds a count of tiles for each
 
@@ -88,8 +88,10 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
 
 def _is_worth_starting(body: Contraction) -> Formula:
     t, blocks = TUNED, build.product(footprint.likely_length(loop.index, body) for loop in body.block_loops)
-    is_tiny = (blocks * t.length * t.bytes <= _SHORT_BYTES) & (t.batches * t.height * t.width <= _FEW_RESULTS * gpu.sms)
-    return (t.height > (_FEW_IN_A_SEGMENT if body.owner else _FEW_ROWS)) & ~is_tiny
+    is_short = blocks * t.length * t.bytes <= _SHORT_BYTES
+    has_few_results = t.batches * t.height * t.width <= _FEW_RESULTS * gpu.sms
+    gains_nothing = is_short & (has_few_results | (t.width % 16 > 0))
+    return (t.height > (_FEW_IN_A_SEGMENT if body.owner else _FEW_ROWS)) & ~gains_nothing
 
 
 def _fewest_programs(body: Contraction) -> Formula:
