@@ -7,10 +7,7 @@ right whether or not they are joined.
 
 import re
 
-import triton.language as tl
-
-MARK = "// widens the wgmma before:"
-WIDENS = tl.constexpr(f"{MARK} $0")  # as inline assembly, which must have a result
+MARK = "// widens the wgmma before:"  # packages have it, so it must not change
 _START, _END = "wgmma.fence.sync.aligned;", "wgmma.commit_group.sync.aligned;"
 _WGMMA = re.compile(
     r"(?P<head>wgmma\.mma_async\S*?m64n)(?P<width>\d+)(?P<types>\S+) \{(?P<sums>[^}]*)\}(?P<operands>.*)"
