@@ -588,4 +588,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="02075225d2c6")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="5990f01001f5")

@@ -589,4 +589,4 @@ def batched_product_backward_da_looped(
     tl.store(da_ptrs, total.to(T), i_mask & m_mask & k_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product_backward_da, DESCRIPTION, digest="dbc2f3b35cc6")
+KERNEL = runtime.Kernel(batched_product_backward_da, DESCRIPTION, digest="79c899a91e47")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product_backward_da",
-    digest="dbc2f3b35cc6",
+    digest="79c899a91e47",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -881,7 +881,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="67930cb89c0a",
+            digest="111e20e13bb7",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -959,7 +959,7 @@ DESCRIPTION = runtime.Description(
                 " and stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                 " else stride2.b, bytes.b)"
             ),
-            preferred="M > 64 and not (N * bytes_of(T) <= 512 and B * M * K <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (N * bytes_of(T) <= 512 and (B * M * K <= 24576 * gpu.sms or K % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

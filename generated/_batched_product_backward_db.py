@@ -598,4 +598,4 @@ def batched_product_backward_db_looped(
     tl.store(db_ptrs, total.to(T), i_mask & k_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product_backward_db, DESCRIPTION, digest="8aca049016d0")
+KERNEL = runtime.Kernel(batched_product_backward_db, DESCRIPTION, digest="704eab09dd18")

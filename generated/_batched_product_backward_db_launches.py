@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product_backward_db",
-    digest="8aca049016d0",
+    digest="704eab09dd18",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -887,7 +887,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="ceafb3729d3e",
+            digest="1f4fc51bf974",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -958,7 +958,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
                 " and stride1.dy * bytes.dy % 16 == 0) and folded3.dy * bytes.dy % 16 == 0) else stride1.dy, bytes.dy)"
             ),
-            preferred="K > 64 and not (M * bytes_of(T) <= 512 and B * K * N <= 24576 * gpu.sms)",
+            preferred="K > 64 and not (M * bytes_of(T) <= 512 and (B * K * N <= 24576 * gpu.sms or N % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="02075225d2c6",
+    digest="5990f01001f5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -891,7 +891,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="4f9c417a5a44",
+            digest="e2c20e66f3c0",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -965,7 +965,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
                 " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b, bytes.b)"
             ),
-            preferred="M > 64 and not (K * bytes_of(T) <= 512 and B * M * N <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K * bytes_of(T) <= 512 and (B * M * N <= 24576 * gpu.sms or N % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

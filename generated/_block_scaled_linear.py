@@ -583,4 +583,4 @@ def block_scaled_linear_hopper_merge(
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="e11238912c2f")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="be0d71e8b65a")

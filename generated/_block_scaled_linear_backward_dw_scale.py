@@ -1855,4 +1855,4 @@ def block_scaled_linear_backward_dw_scale_slabs_g_looped(
     tl.store(dw_scale_ptrs, total, u_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear_backward_dw_scale, DESCRIPTION, digest="98d35c20ca59")
+KERNEL = runtime.Kernel(block_scaled_linear_backward_dw_scale, DESCRIPTION, digest="395a61d00547")

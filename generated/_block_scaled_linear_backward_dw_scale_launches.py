@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear_backward_dw_scale",
-    digest="98d35c20ca59",
+    digest="395a61d00547",
     signature=runtime.Signature(
         sizes=("M", "N", "K"),
         tensors=(
@@ -12877,7 +12877,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_split",
-            digest="ccb4756df12a",
+            digest="9a4191a5838b",
             applies=(
                 "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -12945,7 +12945,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
+                            " else stride2.w, bytes.w) and M > 64"
+                            " and not (K / 128 * M * N <= 24576 * gpu.sms or N % 16 > 0) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -16882,7 +16883,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_row",
-            digest="e7ebbc7442c5",
+            digest="abcef1fe2fc4",
             applies=(
                 "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -16949,7 +16950,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
+                            " else stride2.w, bytes.w) and M > 64"
+                            " and not (K / 128 * M * N <= 24576 * gpu.sms or N % 16 > 0) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -20680,7 +20682,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_looped",
-            digest="b6aaaae16cbf",
+            digest="2ca13215171a",
             applies=(
                 "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -20747,7 +20749,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
+                            " else stride2.w, bytes.w) and M > 64"
+                            " and not (K / 128 * M * N <= 24576 * gpu.sms or N % 16 > 0) else 'product'"
                         ),
                     ),
                     group="_1",

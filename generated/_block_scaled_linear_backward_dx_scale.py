@@ -1794,4 +1794,4 @@ def block_scaled_linear_backward_dx_scale_slabs_g_looped(
     tl.store(dx_scale_ptrs, total, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear_backward_dx_scale, DESCRIPTION, digest="b6f330c1d2a9")
+KERNEL = runtime.Kernel(block_scaled_linear_backward_dx_scale, DESCRIPTION, digest="ee818bd6150c")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear_backward_dx_scale",
-    digest="b6f330c1d2a9",
+    digest="ee818bd6150c",
     signature=runtime.Signature(
         sizes=("M", "N", "K"),
         tensors=(
@@ -12891,7 +12891,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_split",
-            digest="82b629dc16db",
+            digest="952ffd75d294",
             applies=(
                 "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -12958,7 +12958,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
+                            " else stride2.w, bytes.w) and M > 64"
+                            " and not (K / 128 * M * N <= 24576 * gpu.sms or N % 16 > 0) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -16894,7 +16895,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_row",
-            digest="5b689eb0d853",
+            digest="a9463bd4f695",
             applies=(
                 "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -16961,7 +16962,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
+                            " else stride2.w, bytes.w) and M > 64"
+                            " and not (K / 128 * M * N <= 24576 * gpu.sms or N % 16 > 0) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -20751,7 +20753,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_looped",
-            digest="c8e273f5a9cc",
+            digest="a3a22da928b0",
             applies=(
                 "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -20817,7 +20819,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
+                            " else stride2.w, bytes.w) and M > 64"
+                            " and not (K / 128 * M * N <= 24576 * gpu.sms or N % 16 > 0) else 'product'"
                         ),
                     ),
                     group="_1",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="e11238912c2f",
+    digest="be0d71e8b65a",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -866,7 +866,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="d280d8ba8761",
+            digest="4aabb1eef438",
             applies=(
                 "gpu.capability == 90 and not (gpu.tma"
                 " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
@@ -914,7 +914,7 @@ DESCRIPTION = runtime.Description(
                 " else (cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
             ),
-            preferred="M > 64 and not (K / 128 * 128 <= 512 and M * N <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K / 128 * 128 <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -1617,7 +1617,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_hopper",
                     programs=(
-                        "cdiv(split.g * launch.tiles, max(cdiv(split.g * launch.tiles, launch.resident * gpu.sms), 1))"
+                        "min(split.g * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.g * tiles(M, tile.m) * launch.column_tiles"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",

@@ -803,4 +803,4 @@ def expert_linear_check_2(
         )
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="794c5464463b")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="011133e25c99")

@@ -632,4 +632,4 @@ def expert_linear_backward_dw_check_2(
         )
 
 
-KERNEL = runtime.Kernel(expert_linear_backward_dw, DESCRIPTION, digest="343e3f840d19")
+KERNEL = runtime.Kernel(expert_linear_backward_dw, DESCRIPTION, digest="3f7b914e4c86")

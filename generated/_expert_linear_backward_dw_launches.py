@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear_backward_dw",
-    digest="343e3f840d19",
+    digest="3f7b914e4c86",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -673,7 +673,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="c905f9b38fb0",
+            digest="150c4f95d2d0",
             applies=(
                 "gpu.capability == 90 and (1 if not"
                 " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
@@ -693,7 +693,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else stride2.x) % 8 == 0"
             ),
-            preferred="N > 64 and not (cdiv(P, max(E, 1)) * 2 <= 512 and E * N * K <= 24576 * gpu.sms)",
+            preferred="N > 64 and not (cdiv(P, max(E, 1)) * 2 <= 512 and (E * N * K <= 24576 * gpu.sms or K % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

@@ -1439,4 +1439,4 @@ def expert_linear_backward_dx_check_2(
         )
 
 
-KERNEL = runtime.Kernel(expert_linear_backward_dx, DESCRIPTION, digest="0cca6e2e409d")
+KERNEL = runtime.Kernel(expert_linear_backward_dx, DESCRIPTION, digest="29ba38f24c6b")

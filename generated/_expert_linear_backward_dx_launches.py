@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear_backward_dx",
-    digest="0cca6e2e409d",
+    digest="29ba38f24c6b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -951,7 +951,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="8112b9536209",
+            digest="1225f9f61f36",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " ((cdiv(N, 16) * 16 if P > 1 else 0)"
@@ -1015,7 +1015,8 @@ DESCRIPTION = runtime.Description(
                 " and E <= 2048"
             ),
             preferred=(
-                "cdiv(P, max(E, 1)) > 16 and not (N * 2 <= 512 and E * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms)"
+                "cdiv(P, max(E, 1)) > 16 and not (N * 2 <= 512"
+                " and (E * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms or K % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(
@@ -3352,7 +3353,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="e05f619bb9fe",
+            digest="afb45879f657",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " ((cdiv(N, 16) * 16 if P > 1 else 0)"
@@ -3390,7 +3391,8 @@ DESCRIPTION = runtime.Description(
                 " else stride2.w_copy, bytes.w_copy) and E <= 2048"
             ),
             preferred=(
-                "cdiv(P, max(E, 1)) > 16 and not (N * 2 <= 512 and E * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms)"
+                "cdiv(P, max(E, 1)) > 16 and not (N * 2 <= 512"
+                " and (E * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms or K % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="794c5464463b",
+    digest="011133e25c99",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -760,7 +760,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="7b529f136231",
+            digest="6f8b7cb2e9ee",
             applies=(
                 "gpu.capability == 90 and (1 if not"
                 " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
@@ -803,7 +803,8 @@ DESCRIPTION = runtime.Description(
                 " and E + 1 <= 2048"
             ),
             preferred=(
-                "cdiv(P, max(E, 1)) > 16 and not (K * 2 <= 512 and (E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms)"
+                "cdiv(P, max(E, 1)) > 16 and not (K * 2 <= 512"
+                " and ((E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms or N % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(

@@ -922,4 +922,4 @@ def gated_experts_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts, DESCRIPTION, digest="0ea93a8d0861")
+KERNEL = runtime.Kernel(gated_experts, DESCRIPTION, digest="64d01edf6c88")

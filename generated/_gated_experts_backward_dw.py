@@ -1314,4 +1314,4 @@ def gated_experts_backward_dw_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts_backward_dw, DESCRIPTION, digest="deca0ca9dcc5")
+KERNEL = runtime.Kernel(gated_experts_backward_dw, DESCRIPTION, digest="9009df391fd7")

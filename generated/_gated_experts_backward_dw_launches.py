@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts_backward_dw",
-    digest="deca0ca9dcc5",
+    digest="9009df391fd7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -2183,7 +2183,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="d9f7c1771dd0",
+            digest="3f8a00334756",
             applies=(
                 "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
@@ -2200,7 +2200,10 @@ DESCRIPTION = runtime.Description(
                 " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
                 " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
             ),
-            preferred="N > 64 and not (cdiv(P, max(E, 1)) * bytes_of(T) <= 512 and E * N * K <= 24576 * gpu.sms)",
+            preferred=(
+                "N > 64 and not (cdiv(P, max(E, 1)) * bytes_of(T) <= 512"
+                " and (E * N * K <= 24576 * gpu.sms or K % 16 > 0))"
+            ),
             knobs=(
                 runtime.Knob(
                     "variant_1",

@@ -2008,4 +2008,4 @@ def gated_experts_backward_dx_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="dab0f80ac7ac")
+KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="996e409b3219")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts_backward_dx",
-    digest="dab0f80ac7ac",
+    digest="996e409b3219",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -1001,7 +1001,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="9975c78a88e4",
+            digest="c910bb48091e",
             applies=(
                 "choices >= 0 and gpu.capability == 90"
                 " and (bytes_of(T) == 2 or bytes_of(T) == 2 and bytes_of(T) == 1) and gpu.tma and stride2.dy != 1"
@@ -4253,7 +4253,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="6e0b4e1d6293",
+            digest="72fd654129c4",
             applies=(
                 "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy_staged == 1)) and gpu.tma"
@@ -4281,7 +4281,7 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "launch.height > 16 and not (launch.length * launch.bytes <= 512"
-                " and launch.batches * launch.height * launch.width <= 24576 * gpu.sms)"
+                " and (launch.batches * launch.height * launch.width <= 24576 * gpu.sms or launch.width % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(

@@ -1059,4 +1059,4 @@ def gated_experts_forward_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts_forward, DESCRIPTION, digest="7a8321495715")
+KERNEL = runtime.Kernel(gated_experts_forward, DESCRIPTION, digest="6a17eed1b211")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts_forward",
-    digest="7a8321495715",
+    digest="6a17eed1b211",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -796,7 +796,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="c01b6a51e4eb",
+            digest="101492cd6b96",
             applies=(
                 "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
@@ -852,7 +852,7 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "cdiv(P, max(E, 1)) > 16 and not (K * bytes_of(T) <= 512"
-                " and (E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms)"
+                " and ((E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms or N % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(

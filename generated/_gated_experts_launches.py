@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts",
-    digest="0ea93a8d0861",
+    digest="64d01edf6c88",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -792,7 +792,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a3549488b743",
+            digest="614fb3f8e610",
             applies=(
                 "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
@@ -848,7 +848,7 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "cdiv(P, max(E, 1)) > 16 and not (K * bytes_of(T) <= 512"
-                " and (E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms)"
+                " and ((E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms or N % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(

@@ -587,4 +587,4 @@ def gated_linear_hopper_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="ee9f6ca4de61")
+KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="98838e3eef51")

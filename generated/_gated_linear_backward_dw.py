@@ -1393,4 +1393,4 @@ def gated_linear_backward_dw_staged_operands_hopper_merge(
     tl.store(dw_ptr + (N + n) * dw_stride_0 + k * dw_stride_1, total_2.to(T), n_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_backward_dw, DESCRIPTION, digest="21c0fef5dd17")
+KERNEL = runtime.Kernel(gated_linear_backward_dw, DESCRIPTION, digest="beeec6659082")

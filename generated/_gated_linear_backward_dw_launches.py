@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_backward_dw",
-    digest="21c0fef5dd17",
+    digest="beeec6659082",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -880,7 +880,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="369fd912f4d2",
+            digest="870c1f2cc994",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.dy"
                 " and (stride1.dy if stride1.dy == 1 else folded2.dy) == 1 and (N if stride1.dy == 1 else M) > 0"
@@ -3649,7 +3649,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="2e363af31a92",
+            digest="d5a8ce64ef5d",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.dy_staged"
                 " and (stride1.dy_staged if stride1.dy_staged == 1 else stride2.dy_staged) == 1"
@@ -3685,7 +3685,7 @@ DESCRIPTION = runtime.Description(
                 " and describable(M if stride1.dy_staged_2 == 1 else N, stride2.dy_staged_2"
                 " if stride1.dy_staged_2 == 1 else stride1.dy_staged_2, bytes.dy_staged_2)"
             ),
-            preferred="N > 64 and not (M * 2 <= 512 and N * K <= 24576 * gpu.sms)",
+            preferred="N > 64 and not (M * 2 <= 512 and (N * K <= 24576 * gpu.sms or K % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "variant_1",

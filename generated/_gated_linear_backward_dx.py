@@ -1322,4 +1322,4 @@ def gated_linear_backward_dx_staged_operands_hopper_merge(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_backward_dx, DESCRIPTION, digest="459a935829be")
+KERNEL = runtime.Kernel(gated_linear_backward_dx, DESCRIPTION, digest="ab457c2956f1")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_backward_dx",
-    digest="459a935829be",
+    digest="ab457c2956f1",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -894,7 +894,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="4ffdee5d2dc9",
+            digest="2ba112e45c7d",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.dy"
                 " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
@@ -3651,7 +3651,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="4dab1b3690d0",
+            digest="0a4454daa6c5",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.dy_staged"
                 " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
@@ -3691,7 +3691,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                 " and stride1.w * bytes.w % 16 == 0)) else stride2.w) * bytes.w % 16 == 0"
             ),
-            preferred="M > 64 and not (N * 2 <= 512 and M * K <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (N * 2 <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "variant_1",

@@ -717,4 +717,4 @@ def gated_linear_forward_hopper_merge(
     tl.store(saved_z_2_ptr + m * saved_z_2_stride_0 + n * saved_z_2_stride_1, t4, m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_forward, DESCRIPTION, digest="7de79a6f67b9")
+KERNEL = runtime.Kernel(gated_linear_forward, DESCRIPTION, digest="d83ebeade596")

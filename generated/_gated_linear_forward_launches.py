@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_forward",
-    digest="7de79a6f67b9",
+    digest="d83ebeade596",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -950,7 +950,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a190f0c6dde7",
+            digest="43ae109881c5",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
@@ -1006,7 +1006,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                 " and stride1.w * bytes.w % 16 == 0)) else stride2.w) * bytes.w % 16 == 0"
             ),
-            preferred="M > 64 and not (K * 2 <= 512 and M * N <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K * 2 <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear",
-    digest="ee9f6ca4de61",
+    digest="98838e3eef51",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -897,7 +897,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="721e88556948",
+            digest="df77b6015e43",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
@@ -953,7 +953,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                 " and stride1.w * bytes.w % 16 == 0)) else stride2.w) * bytes.w % 16 == 0"
             ),
-            preferred="M > 64 and not (K * 2 <= 512 and M * N <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K * 2 <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

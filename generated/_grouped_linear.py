@@ -615,7 +615,7 @@ def grouped_linear_hopper_consumer(
                         else:
                             bias = 0.0
                         if HAS_BIAS:
-                            bias = hopper.spread(
+                            bias = hopper.along_axis(
                                 vectors_ahead[subtile * PIECES + piece], 1, PIECE_LAYOUTS[subtile % PARTS]
                             ).to(tl.float32)
                         y = tl.where(e < E, total + bias if HAS_BIAS else total, 0.0)
@@ -811,4 +811,4 @@ def grouped_linear_check(
     tl.device_assert(in_range, "grouped_linear: 'starts' must start at 0, never decrease and end at or below P")
 
 
-KERNEL = runtime.Kernel(grouped_linear, DESCRIPTION, digest="313988f052f9")
+KERNEL = runtime.Kernel(grouped_linear, DESCRIPTION, digest="4dce64cf505a")

@@ -582,4 +582,4 @@ def grouped_linear_backward_dw_check(
     )
 
 
-KERNEL = runtime.Kernel(grouped_linear_backward_dw, DESCRIPTION, digest="ec1fba0a6790")
+KERNEL = runtime.Kernel(grouped_linear_backward_dw, DESCRIPTION, digest="f52a28b48540")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_linear_backward_dw",
-    digest="ec1fba0a6790",
+    digest="f52a28b48540",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -692,7 +692,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="64a2759d8b78",
+            digest="11cb5be26889",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and bytes_of(T) == 2"
                 " and (1 if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
@@ -713,7 +713,10 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else stride2.x) % (16 // bytes_of(T)) == 0"
             ),
-            preferred="N > 64 and not (cdiv(P, max(E, 1)) * bytes_of(T) <= 512 and E * N * K <= 24576 * gpu.sms)",
+            preferred=(
+                "N > 64 and not (cdiv(P, max(E, 1)) * bytes_of(T) <= 512"
+                " and (E * N * K <= 24576 * gpu.sms or K % 16 > 0))"
+            ),
             knobs=(
                 runtime.Knob(
                     "operands",

@@ -1342,4 +1342,4 @@ def grouped_linear_backward_dx_check(
     )
 
 
-KERNEL = runtime.Kernel(grouped_linear_backward_dx, DESCRIPTION, digest="8821174783e5")
+KERNEL = runtime.Kernel(grouped_linear_backward_dx, DESCRIPTION, digest="44d485593b7c")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_linear_backward_dx",
-    digest="8821174783e5",
+    digest="44d485593b7c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -816,7 +816,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="bb72940fcb32",
+            digest="84b4b9c2637f",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -889,7 +889,7 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "cdiv(P, max(E, 1)) > 16 and not (N * bytes_of(T) <= 512"
-                " and (E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms)"
+                " and ((E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms or K % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(
@@ -2932,7 +2932,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="61316f6cf025",
+            digest="a5054738f1c8",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -2976,7 +2976,7 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "cdiv(P, max(E, 1)) > 16 and not (N * bytes_of(T) <= 512"
-                " and (E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms)"
+                " and ((E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms or K % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(

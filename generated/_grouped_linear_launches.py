@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_linear",
-    digest="313988f052f9",
+    digest="4dce64cf505a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -832,7 +832,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="2bc7bcdaf408",
+            digest="5f43d9cd91d1",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -908,7 +908,7 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "cdiv(P, max(E, 1)) > 16 and not (K * bytes_of(T) <= 512"
-                " and (E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms)"
+                " and ((E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms or N % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(

@@ -987,4 +987,4 @@ def int4_linear_staged_operands_hopper_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="e79e7f73c816")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="041d68a87fa5")

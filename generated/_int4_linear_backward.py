@@ -651,4 +651,4 @@ def int4_linear_backward_staged_operands_hopper_merge(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear_backward, DESCRIPTION, digest="2b3c14477912")
+KERNEL = runtime.Kernel(int4_linear_backward, DESCRIPTION, digest="59918e7f9a93")

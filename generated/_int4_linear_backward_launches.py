@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear_backward",
-    digest="2b3c14477912",
+    digest="59918e7f9a93",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1788,7 +1788,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="19cd9987f970",
+            digest="0efe9d3285c6",
             applies=(
                 "N * K <= 16 * max(M * N + M * K + N * (K / 2) + K / Z * N + M * K, 262144)"
                 " and gpu.capability == 90 and gpu.tma"
@@ -1823,7 +1823,7 @@ DESCRIPTION = runtime.Description(
                 " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged if stride1.w_staged == 1"
                 " else stride1.w_staged, bytes.w_staged)"
             ),
-            preferred="M > 64 and not (N * 2 <= 512 and M * K <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (N * 2 <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "tile.k_1",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="e79e7f73c816",
+    digest="041d68a87fa5",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -753,7 +753,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="2080cde9a04e",
+            digest="1ac2bb14636d",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
@@ -2703,7 +2703,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="b7b7db972f14",
+            digest="203a66f9d905",
             applies=(
                 "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
                 " and gpu.tma and (1 if not (aligned.x"
@@ -2736,7 +2736,7 @@ DESCRIPTION = runtime.Description(
                 " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged if stride2.w_staged == 1"
                 " else stride2.w_staged, bytes.w_staged)"
             ),
-            preferred="M > 64 and not (K * 2 <= 512 and M * N <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K * 2 <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "tile.k_1",

@@ -487,7 +487,7 @@ def linear_hopper_consumer(
                         # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
                         bias = tl.load(bias_ptr + n_out * bias_stride_0, n_out_mask).to(tl.float32) if HAS_BIAS else 0.0
                         if HAS_BIAS:
-                            bias = hopper.spread(
+                            bias = hopper.along_axis(
                                 vectors_ahead[subtile * PIECES + piece], 1, PIECE_LAYOUTS[subtile % PARTS]
                             ).to(tl.float32)
                         y = total + bias if HAS_BIAS else total
@@ -565,4 +565,4 @@ def linear_hopper_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="05bd3cbbac30")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="9a31cb2674e3")

@@ -974,4 +974,4 @@ def linear_cross_entropy_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy, DESCRIPTION, digest="0c23837aa90f")
+KERNEL = runtime.Kernel(linear_cross_entropy, DESCRIPTION, digest="8ed0e1c3b097")

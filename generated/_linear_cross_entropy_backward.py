@@ -1322,7 +1322,7 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
                                 else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        label_2 = hopper.spread(
+                        label_2 = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
                         product = hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
@@ -1332,7 +1332,7 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
 
                         # let z = softcap * t ?? product
                         z = softcap * t if HAS_SOFTCAP else product
-                        saved_lse = hopper.spread(
+                        saved_lse = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
 
@@ -1341,7 +1341,7 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
 
                         # let p = exp(z - shift)
                         p = tl.exp(z - shift)
-                        dloss = hopper.spread(
+                        dloss = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
 
@@ -2529,7 +2529,7 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
                                 else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        label_2 = hopper.spread(
+                        label_2 = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
                         product = hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
@@ -2539,7 +2539,7 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
 
                         # let z = softcap * t ?? product
                         z = softcap * t if HAS_SOFTCAP else product
-                        saved_lse = hopper.spread(
+                        saved_lse = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
 
@@ -2548,7 +2548,7 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
 
                         # let p = exp(z - shift)
                         p = tl.exp(z - shift)
-                        dloss = hopper.spread(
+                        dloss = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
 
@@ -3763,7 +3763,7 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
                                 else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        label_2 = hopper.spread(
+                        label_2 = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3], 1, PIECE_LAYOUTS[subtile % PARTS]
                         )
                         product = hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
@@ -3773,7 +3773,7 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
 
                         # let z = softcap * t ?? product
                         z = softcap * t if HAS_SOFTCAP else product
-                        saved_lse = hopper.spread(
+                        saved_lse = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 1, PIECE_LAYOUTS[subtile % PARTS]
                         )
 
@@ -3782,7 +3782,7 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
 
                         # let p = exp(z - shift)
                         p = tl.exp(z - shift)
-                        dloss = hopper.spread(
+                        dloss = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 1, PIECE_LAYOUTS[subtile % PARTS]
                         )
 
@@ -4620,4 +4620,4 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_merge(
         tl.atomic_add(dx_total_ptrs, total, m_mask & k_mask & (label != ignore), sem="relaxed")
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy_backward, DESCRIPTION, digest="01816b437e7c")
+KERNEL = runtime.Kernel(linear_cross_entropy_backward, DESCRIPTION, digest="c9933dcf0e8d")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_cross_entropy_backward",
-    digest="01816b437e7c",
+    digest="c9933dcf0e8d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -1733,7 +1733,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="4cbebf2644e1",
+            digest="0f91c10cce64",
             applies=(
                 "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2) and bytes_of(T) == 2"
                 " and (1 if V > 1 else 0) == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
@@ -1754,7 +1754,7 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else folded2.x) % (16 // bytes_of(T)) == 0"
             ),
             preferred=(
-                "V > 64 and not (M * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                "V > 64 and not (M * bytes_of(T) <= 512 and (V * K <= 24576 * gpu.sms or K % 16 > 0))"
                 " and M * V <= 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " and not (M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
@@ -3566,7 +3566,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_product",
-            digest="ffde80c4a298",
+            digest="0ca03be86038",
             applies="M * V + (M * K if want_dw else 0) <= 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)",
             preferred=(
                 "not (M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144) or M * V > 134217728"
@@ -3647,7 +3647,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
                             " else stride2.w, bytes.w) and M > 64"
-                            " and not (K * bytes_of(T) <= 512 and M * V <= 24576 * gpu.sms) else 'product'"
+                            " and not (K * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))"
+                            " else 'product'"
                         ),
                     ),
                     group="_1",
@@ -6943,8 +6944,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_hopper",
                     programs=(
-                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
-                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
+                        "(min(split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_hopper_1, launch.resident_hopper_1"
+                        " * gpu.sms) if launch.resident_hopper_1"
+                        " else split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -7803,7 +7805,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_hopper",
-            digest="efcf22f733d9",
+            digest="82b0d4ea4007",
             applies=(
                 "M * V + (M * K if want_dw else 0) <= 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " and gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -7818,7 +7820,7 @@ DESCRIPTION = runtime.Description(
                 " else stride1.x_masked, bytes.x_masked)"
             ),
             preferred=(
-                "V > 64 and not (M * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                "V > 64 and not (M * bytes_of(T) <= 512 and (V * K <= 24576 * gpu.sms or K % 16 > 0))"
                 " and not (M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
             ),
@@ -7897,7 +7899,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
                             " else stride2.w, bytes.w) and M > 64"
-                            " and not (K * bytes_of(T) <= 512 and M * V <= 24576 * gpu.sms) else 'product'"
+                            " and not (K * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))"
+                            " else 'product'"
                         ),
                     ),
                     group="_1",
@@ -11348,8 +11351,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_hopper",
                     programs=(
-                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
-                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
+                        "(min(split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_hopper_1, launch.resident_hopper_1"
+                        " * gpu.sms) if launch.resident_hopper_1"
+                        " else split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -12251,7 +12255,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_m_matmuls_product",
-            digest="acd3ee50c4a5",
+            digest="ce91485ac1a6",
             applies=(
                 "m_slab_length * V + (m_slab_length * K if want_dw else 0) <= 16 *"
                 " max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
@@ -12443,7 +12447,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
                             " else stride2.w, bytes.w) and m_slab_length > 64"
-                            " and not (K * bytes_of(T) <= 512 and m_slab_length * V <= 24576 * gpu.sms) else 'product'"
+                            " and not (K * bytes_of(T) <= 512"
+                            " and (m_slab_length * V <= 24576 * gpu.sms or V % 16 > 0)) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -16095,8 +16100,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_2_hopper",
                     programs=(
-                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
-                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
+                        "(min(split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_hopper_1,"
+                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
+                        " else split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_hopper_1)"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -17040,7 +17046,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_m_matmuls_hopper",
-            digest="c36a1f2e3c73",
+            digest="4858b5a05470",
             applies=(
                 "m_slab_length * V + (m_slab_length * K if want_dw else 0) <= 16 *"
                 " max(M + M + M * K + V * K + M + M * K + V * K, 262144) and gpu.capability == 90 and want_dw"
@@ -17058,7 +17064,8 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "(M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144) or M * V > 134217728"
-                " and M >= 512) and V > 64 and not (m_slab_length * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                " and M >= 512) and V > 64 and not (m_slab_length * bytes_of(T) <= 512"
+                " and (V * K <= 24576 * gpu.sms or K % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(
@@ -17244,7 +17251,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
                             " else stride2.w, bytes.w) and m_slab_length > 64"
-                            " and not (K * bytes_of(T) <= 512 and m_slab_length * V <= 24576 * gpu.sms) else 'product'"
+                            " and not (K * bytes_of(T) <= 512"
+                            " and (m_slab_length * V <= 24576 * gpu.sms or V % 16 > 0)) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -21044,8 +21052,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_2_hopper",
                     programs=(
-                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
-                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
+                        "(min(split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_hopper_1,"
+                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
+                        " else split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_hopper_1)"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -22002,7 +22011,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_v_matmuls_product",
-            digest="141bb641ef8a",
+            digest="f997c36881a8",
             applies=(
                 "v_slab_length * M + (M * K if want_dw else 0) <= 16 *"
                 " max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
@@ -22139,7 +22148,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                             " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
                             " else folded2.x, bytes.x) and v_slab_length > 64"
-                            " and not (K * bytes_of(T) <= 512 and v_slab_length * M <= 24576 * gpu.sms) else 'product'"
+                            " and not (K * bytes_of(T) <= 512"
+                            " and (v_slab_length * M <= 24576 * gpu.sms or M % 16 > 0)) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -25637,8 +25647,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_3_hopper",
                     programs=(
-                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
-                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
+                        "(min(split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_hopper_1,"
+                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
+                        " else split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_hopper_1)"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -26644,7 +26655,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_v_matmuls_hopper",
-            digest="d0ef3d22c456",
+            digest="5683517130a3",
             applies=(
                 "v_slab_length * M + (M * K if want_dw else 0) <= 16 *"
                 " max(M + M + M * K + V * K + M + M * K + V * K, 262144) and gpu.capability == 90 and want_dx"
@@ -26688,7 +26699,8 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "(M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144) or M * V > 134217728"
-                " and V >= 512) and M > 64 and not (v_slab_length * bytes_of(T) <= 512 and M * K <= 24576 * gpu.sms)"
+                " and V >= 512) and M > 64 and not (v_slab_length * bytes_of(T) <= 512"
+                " and (M * K <= 24576 * gpu.sms or K % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(
@@ -26819,7 +26831,8 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                             " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
                             " else folded2.x, bytes.x) and v_slab_length > 64"
-                            " and not (K * bytes_of(T) <= 512 and v_slab_length * M <= 24576 * gpu.sms) else 'product'"
+                            " and not (K * bytes_of(T) <= 512"
+                            " and (v_slab_length * M <= 24576 * gpu.sms or M % 16 > 0)) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -30488,8 +30501,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_3_hopper",
                     programs=(
-                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
-                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
+                        "(min(split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_hopper_1,"
+                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
+                        " else split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_hopper_1)"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",

@@ -1086,4 +1086,4 @@ def linear_cross_entropy_forward_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy_forward, DESCRIPTION, digest="b8be8118ad06")
+KERNEL = runtime.Kernel(linear_cross_entropy_forward, DESCRIPTION, digest="4757ce93341a")

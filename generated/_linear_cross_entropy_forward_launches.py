@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_cross_entropy_forward",
-    digest="b8be8118ad06",
+    digest="4757ce93341a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -2874,7 +2874,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="048f902d153f",
+            digest="814637563c66",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -2938,7 +2938,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w, bytes.w)"
             ),
-            preferred="M > 64 and not (K * bytes_of(T) <= 512 and M * V <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

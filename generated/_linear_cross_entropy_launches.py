@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_cross_entropy",
-    digest="0c23837aa90f",
+    digest="8ed0e1c3b097",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -2718,7 +2718,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="adb922186e2c",
+            digest="3bdbfc132a99",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -2782,7 +2782,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w, bytes.w)"
             ),
-            preferred="M > 64 and not (K * bytes_of(T) <= 512 and M * V <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

@@ -3343,4 +3343,4 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_merge(
         )
 
 
-KERNEL = runtime.Kernel(linear_distillation_backward, DESCRIPTION, digest="9f51263a6cf9")
+KERNEL = runtime.Kernel(linear_distillation_backward, DESCRIPTION, digest="abb3bd93f60e")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_distillation_backward",
-    digest="9f51263a6cf9",
+    digest="abb3bd93f60e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -2246,7 +2246,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="e6dc712f2ad6",
+            digest="f059fd2778d9",
             applies=(
                 "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma and (1 if V > 1 else 0) == 1)) and gpu.tma"
@@ -2304,7 +2304,7 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
             ),
             preferred=(
-                "V > 64 and not (M * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                "V > 64 and not (M * bytes_of(T) <= 512 and (V * K <= 24576 * gpu.sms or K % 16 > 0))"
                 " and M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
@@ -7445,7 +7445,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_hopper",
-            digest="6d8528490509",
+            digest="4fa7b30b0118",
             applies=(
                 "M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -7482,7 +7482,7 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
             ),
             preferred=(
-                "V > 64 and not (M * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                "V > 64 and not (M * bytes_of(T) <= 512 and (V * K <= 24576 * gpu.sms or K % 16 > 0))"
                 " and not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
             ),
@@ -13761,7 +13761,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_m_matmuls_hopper",
-            digest="6c9456a2ba48",
+            digest="206334da76b9",
             applies=(
                 "m_slab_length * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -13807,7 +13807,7 @@ DESCRIPTION = runtime.Description(
             preferred=(
                 "(M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512) and V > 64"
-                " and not (m_slab_length * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                " and not (m_slab_length * bytes_of(T) <= 512 and (V * K <= 24576 * gpu.sms or K % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(
@@ -20679,7 +20679,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_v_matmuls_hopper",
-            digest="fd6361dc9b29",
+            digest="a23fb8b901b5",
             applies=(
                 "v_slab_length * M <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and gpu.capability == 90 and want_dx and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -20722,7 +20722,7 @@ DESCRIPTION = runtime.Description(
             preferred=(
                 "(M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " or M * V > 134217728 and V >= 512) and M > 64"
-                " and not (v_slab_length * bytes_of(T) <= 512 and M * K <= 24576 * gpu.sms)"
+                " and not (v_slab_length * bytes_of(T) <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))"
             ),
             knobs=(
                 runtime.Knob(

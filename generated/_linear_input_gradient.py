@@ -682,4 +682,4 @@ def linear_input_gradient_hopper_contract_merge(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="a7a82406b406")
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="be23a58363d1")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="a7a82406b406",
+    digest="be23a58363d1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -1513,7 +1513,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper_contract",
-            digest="b641bb9676f9",
+            digest="70955fb3fc2e",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
@@ -1575,7 +1575,7 @@ DESCRIPTION = runtime.Description(
                 " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                 " and stride1.w * bytes.w % 16 == 0)) else stride1.w, bytes.w)"
             ),
-            preferred="M > 64 and not (N * bytes_of(T) <= 512 and M * K <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (N * bytes_of(T) <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="05bd3cbbac30",
+    digest="9a31cb2674e3",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -959,7 +959,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="dcb8c2641ec8",
+            digest="f73d48a53187",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -1023,7 +1023,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w, bytes.w)"
             ),
-            preferred="M > 64 and not (K * bytes_of(T) <= 512 and M * N <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K * bytes_of(T) <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

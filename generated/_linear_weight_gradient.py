@@ -732,4 +732,4 @@ def linear_weight_gradient_hopper_contract_merge(
     tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="fbe81be78dee")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="fca8ffd6bb33")

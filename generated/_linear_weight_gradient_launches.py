@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="fbe81be78dee",
+    digest="fca8ffd6bb33",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -1710,7 +1710,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper_contract",
-            digest="4f44d221a93e",
+            digest="15dcb647f326",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma"
@@ -1772,7 +1772,7 @@ DESCRIPTION = runtime.Description(
                 " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
             ),
-            preferred="N > 64 and not (M * bytes_of(T) <= 512 and N * K <= 24576 * gpu.sms)",
+            preferred="N > 64 and not (M * bytes_of(T) <= 512 and (N * K <= 24576 * gpu.sms or K % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

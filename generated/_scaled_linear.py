@@ -569,10 +569,10 @@ def scaled_linear_hopper_consumer(
                         )
                         total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         total = total.to(kl.widest(INT, Q))
-                        x_scale = hopper.spread(
+                        x_scale = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 2], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
-                        w_scale = hopper.spread(
+                        w_scale = hopper.along_axis(
                             vectors_ahead[(subtile * PIECES + piece) * 2 + 1], 1, PIECE_LAYOUTS[subtile % PARTS]
                         )
                         y = total.to(tl.float32) * x_scale * w_scale
@@ -697,4 +697,4 @@ def scaled_linear_looped(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="842caa04b14a")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="637c537c04b2")

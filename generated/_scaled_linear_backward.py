@@ -642,7 +642,7 @@ def scaled_linear_backward_hopper_consumer(
                         dy_ptrs_or_dy = gl.convert_layout(dy_ptrs_load, PIECE_LAYOUTS[subtile % PARTS]).to(tl.float32)
                     else:
                         dy_ptrs_or_dy = dy
-                    w_scale = hopper.spread(
+                    w_scale = hopper.along_axis(
                         vectors_ahead[(subtile * PIECES + piece) * 2], 1, PIECE_LAYOUTS[subtile % PARTS]
                     )
                     t = hopper.piece_of(t_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
@@ -659,7 +659,7 @@ def scaled_linear_backward_hopper_consumer(
                         INT
                     )
                     n_moved = first_column + n_moved
-                    x_scale = hopper.spread(
+                    x_scale = hopper.along_axis(
                         vectors_ahead[(subtile * PIECES + piece) * 2 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
                     )
                     dy_term = tl.where(m_out_mask, dy_ptrs_or_dy * (t.to(tl.float32) * x_scale), 0.0)
@@ -806,4 +806,4 @@ def scaled_linear_backward_looped_2(
         tl.store(dw_scale_ptr + n * dw_scale_stride_0, total, n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear_backward, DESCRIPTION, digest="3400db025773")
+KERNEL = runtime.Kernel(scaled_linear_backward, DESCRIPTION, digest="4a9404ffc3e9")

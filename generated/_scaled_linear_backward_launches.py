@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear_backward",
-    digest="3400db025773",
+    digest="4a9404ffc3e9",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -1040,7 +1040,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="76190c907707",
+            digest="ddf9b22e546c",
             applies=(
                 "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
                 " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
@@ -1082,7 +1082,7 @@ DESCRIPTION = runtime.Description(
                 " else (cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
             ),
-            preferred="M > 64 and not (K <= 512 and M * N <= 24576 * gpu.sms)",
+            preferred="M > 64 and not (K <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
             knobs=(
                 runtime.Knob(
                     "operands",

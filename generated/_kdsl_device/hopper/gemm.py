@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..._kdsl_device.hopper.mma import mma_layout, operand_for, wait, wgmma
-from kdsl.runtime.internals.wide_wgmma import WIDENS
+from kdsl.runtime.internals.gluon_names import WIDENS
 
 COLUMN_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1]))  # a thread for each row
 
@@ -77,6 +77,12 @@ def repeat(tile: gl.tensor, DEPTH: gl.constexpr, LENGTH: gl.constexpr) -> gl.ten
 def as_terms(tile: gl.tensor) -> gl.tensor:
     """The same registers, in the layout of a first operand's terms."""
     return gl.convert_layout(tile, operand_layout(tile.shape[1], tile.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def along_axis(vector: gl.tensor, DIMENSION: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Along one dimension of a tile, by way of shared memory."""
+    return gl.expand_dims(gl.convert_layout(vector, gl.SliceLayout(1 - DIMENSION, LAYOUT)), 1 - DIMENSION)
 
 
 @gluon.jit
