@@ -89,18 +89,20 @@ def _merged_runs(steps: Steps, candidates: Candidates, keys: Table, count: Formu
     rows, length, likely = keys.rows, candidates.count, maximum(candidates.likely, 1)
     runs, best = steps.table("runs", I64, rows, candidates.room), steps.table("best", I64, rows, count)
 
-    (pieces, start), lane, rank = candidates.pieces(_RUN), steps.index("in_run", _RUN), steps.index("rank_in_run", _RUN)
+    def in_turn(size: int) -> tuple[tuple[Index, ...], Expr]:
+        """Indices by which programs share out the list's pieces of this size, and where each piece starts."""
+        part = steps.index("piece", cdiv(likely, size))
+        turn = steps.index("turn", cdiv(maximum(cdiv(length, size) - part, 0), part.hi))
+        return (*rows, part, turn), (turn * part.hi + part) * size
+
+    (pieces, start), lane, rank = in_turn(_RUN), steps.index("in_run", _RUN), steps.index("rank_in_run", _RUN)
     in_order = Nth(
         "best", (lane,), start + lane < length, keys(start + lane), None, rank, rank.hi, has_distinct_keys=True
     )
     storing = steps.store(runs(start + rank), in_order, (*pieces, rank))
     steps.by_program(storing, held=(lane, rank), warps=_RUN // 32, likely={"turn": ONE})
 
-    (pieces, start), lane, run = (
-        candidates.pieces(_PLACED),
-        steps.index("placed", _PLACED),
-        steps.index("run", _RUNS_IN_A_STEP),
-    )
+    (pieces, start), lane, run = in_turn(_PLACED), steps.index("placed", _PLACED), steps.index("run", _RUNS_IN_A_STEP)
     batch, key = steps.index("runs_from", cdiv(length, _RUN * run.hi)), runs(start + lane)
     first = (batch * run.hi + run) * _RUN
     place = Reduce("sum", (batch, run), first < length, _greater_in_run(runs, first, key))

@@ -8,7 +8,7 @@ from kdsl.schedules.select.steps import Steps, Table, in_caches, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT
 from kdsl.semantics.expr import ONE, TRUE, Const, Expr, Index, Op, Reduce, Selection
-from kdsl.semantics.formula import Formula, cdiv, fit, gpu, maximum, minimum
+from kdsl.semantics.formula import Formula, fit, gpu, maximum, minimum
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.scratch import scratch_element
 
@@ -62,7 +62,7 @@ class Candidates:
     """A list for each row, in no order. An earlier launch sets its `count` to 0."""
 
     def __init__(self, sieve: Sieve, likely: Formula) -> None:
-        self._sieve, self._steps, self.rows = sieve, sieve.steps, sieve.rows
+        self._sieve, self._steps = sieve, sieve.steps
         self.likely = minimum(likely, sieve.steps.length(sieve.node))  # count
         self.count = sieve.steps.table("candidates", INT_ELEMENT, sieve.rows)()
         self.room = sieve.tile.hi * sieve.line.hi * sieve.column.hi  # for the whole row
@@ -82,12 +82,6 @@ class Candidates:
         estimate = in_caches(sieve.rows, fitted.select_visit_cycles, cycles)
         self._steps.by_program(*stores, held=[sieve.column], estimate=estimate)
         return lists
-
-    def pieces(self, size: int) -> tuple[tuple[Index, ...], Expr]:
-        """Indices by which programs share out the list's pieces of this size, and where each piece starts."""
-        part = self._steps.index("piece", cdiv(maximum(self.likely, 1), size))
-        turn = self._steps.index("turn", cdiv(maximum(cdiv(self.count, size) - part, 0), part.hi))
-        return (*self._sieve.rows, part, turn), (turn * part.hi + part) * size
 
     def _list(self, name: str, value: Expr) -> Table:
         element = scratch_element(value)

@@ -154,7 +154,7 @@ class Steps:
         *equations: Equation,
         held: Iterable[Index] = (),
         step: Operand = 1,
-        warps: Operand = _WARPS,
+        warps: int = _WARPS,
         likely: Mapping[str, Formula] = MappingProxyType({}),
         estimate: Estimate | None = None,
         purpose: str = "",
