@@ -159,7 +159,7 @@ class GemmCost:
     def _starting(self) -> Formula:
         """A tile is located and its pipeline fills, unless its loads started during the tile before."""
         body, s = self._body, self._body.settings
-        is_flat = (s.resident > 0) & equal(s.split, 1) & body.is_flat
+        is_flat = (s.resident > 0) & (self._e.turns > 1) & equal(s.split, 1) & body.is_flat
         filling = where(is_flat, fitted.gemm_flat_tile_cycles, fitted.gemm_tile_cycles)
         return 2 * filling if body.rows.is_ragged else filling
 

@@ -57,7 +57,8 @@ def test_a_tile_holds_segments_that_are_longer_than_the_mean():
 
 def test_a_short_sum_is_not_warp_specialised_where_that_gains_nothing():
     assert default("batched_product", B=16, M=1500, N=1496, K=128)["variant"] == "product"
-    assert default("batched_product", B=12, M=300, N=304, K=128)["variant"] == "product"
+    tiny = default("batched_product", B=24, M=300, N=256, K=128)
+    assert (tiny["variant"], tiny["grid"]) == ("product", "tiles")
     assert default("block_scaled_linear", M=256, N=4096, K=7168)["variant"] == "hopper"  # its blocks alone are short
 
 
