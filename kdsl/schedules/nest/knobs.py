@@ -8,13 +8,13 @@ from kdsl.schedules.nest import extents, traffic
 from kdsl.schedules.nest.defaults import MERGE_TILE, MERGE_WIDTH, tile_limits, warp_counts, when_preferred
 from kdsl.schedules.nest.estimate import with_estimate
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, footprints, likely_points, likely_tiles
-from kdsl.schedules.nest.fusion import holding
+from kdsl.schedules.nest.fusion import holding, unsplit_reducers
 from kdsl.schedules.nest.loops import build_nest, rereads
 from kdsl.schedules.nest.odd_rows import find_peeling
 from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement
-from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Strided, Variant, is_part, knob_for
+from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Strided, Tiling, Variant, is_part, knob_for
 from kdsl.semantics import build, formula
 from kdsl.semantics.expr import ONE, Const, Index, Knob, Tensor, loads_in
 from kdsl.semantics.formula import (
@@ -100,7 +100,7 @@ def untuned_launch(fusion: Fusion) -> tuple[Launch, dict[Formula, Formula]]:
 
 @dataclass
 class _Space:
-    """Launches share a tile's knob when their indices share a name, and they run along memory by the same ones."""
+    """Launches share a tile's knob when their indices share a name."""
 
     splits_batch: bool = False
     # In the order that launches need them, since a default may use the knobs of an earlier launch.
@@ -113,10 +113,7 @@ class _Space:
         fusion, tiling = tile_fusion(fusion)
         tiles = {index: next_power_of_2(build.length(index)) for index in tiling.dimensions if index in fusion.held}
         knobs = {index: knob_for("tile", index.name) for index in tiling.dimensions if index not in fusion.held}
-        layout = {index.name for index in tiling.contiguous}
-        tuned = (
-            {} if fusion.is_merge else {i: k for i, k in knobs.items() if self.layouts.setdefault(k, layout) == layout}
-        )
+        tuned = {index: knob for index, knob in knobs.items() if self._is_tuned(knob, fusion, tiling)}
         tiles |= {index: knob for index, knob in tuned.items() if knob in self.counts}
         for index, knob in knobs.items():  # innermost first
             if index not in tiles:
@@ -140,6 +137,16 @@ class _Space:
         launch = Launch(fusion, tiling, tiles, config.warps, frozenset(obeyed))
         return replace(launch, peeling=find_peeling(launch))
 
+    def _is_tuned(self, knob: Knob, fusion: Fusion, tiling: Tiling) -> bool:
+        """A map that runs along other indices than the knob's first launch sizes its own tile.
+
+        A reduction may not, since the order of its sums would then follow the size of the batch.
+        """
+        if fusion.is_merge:
+            return False
+        layout = {index.name for index in tiling.contiguous}
+        return self.layouts.setdefault(knob, layout) == layout or bool(unsplit_reducers(fusion.equations))
+
     def _merge_width(self, merge: Fusion) -> Formula:
         """Column sums have many parts and few columns, so narrower tiles reach more SMs."""
         parts = build.product(index.hi for index in merge.indices if is_part(index))
@@ -155,7 +162,7 @@ class _Space:
         inner = likely_tiles(loops[1:][-1:], fusion, tiles)
         ahead = where(equal(inner, 2) | equal(inner, 4), inner, 1) if loops[1:] else ONE
         for index in loops:
-            knob, count = split_knob(index), likely_tiles([index], fusion, tiles)
+            knob, count = _split_knob(index), likely_tiles([index], fusion, tiles)
             share = wanted // formula.maximum(build.product(dict.fromkeys(factors)), 1)
             share = formula.maximum(share, ahead) if index is loops[-1] else share // ahead
             if self.splits_batch and len(loops) == 1:  # the partial result of a single row is larger than the row
@@ -204,7 +211,7 @@ class _Space:
         )
 
 
-def split_knob(index: Index) -> Knob:
+def _split_knob(index: Index) -> Knob:
     assert isinstance(index, Strided) and isinstance(index.part, Index) and isinstance(index.part.hi, Knob)
     return index.part.hi
 
@@ -239,10 +246,9 @@ def _crowds(first: Launch) -> Formula:
 
 
 def _reduces_in_place(fusion: Fusion) -> bool:
-    """Its rows stay in L2 until they are overwritten, so it gains nothing by evicting them or by fetching more."""
-    return (
-        bool(fusion.reducers) and not fusion.has_loops and all(each.target.role == "inout" for each in fusion.equations)
-    )
+    """Whether it overwrites rows that it holds. Many of those lose by a prefetch."""
+    is_in_place = all(each.target.role == "inout" for each in fusion.equations)
+    return is_in_place and bool(fusion.reducers) and not fusion.has_loops
 
 
 def _cache_policy(launches: list[Launch]) -> Formula:

@@ -171,9 +171,8 @@ def with_merges(
         is_large = later or has_variance or (has_rounds and len(reducer.indices) > 1)
         if not stores_totals or not (is_large or _is_spread_down_columns(reducer, equations)):
             return merged
-        return stored.totals.store(
-            merged, rewriter.let_name(reducer) or "total", axes_in_order(reducer), span
-        ).destination
+        name = rewriter.let_name(reducer) or "total"
+        return stored.totals.store(merged, name, axes_in_order(reducer), span).destination
 
     return rewriter.apply_to(reducers, equations, merge)
 

@@ -58,9 +58,8 @@ def scalar_indices(fusion: Fusion) -> frozenset[Index]:
     """Grid indices that a program takes one value of: parts, those that pick a ragged range, and the outermost."""
     reduced = {index for reducer in fusion.reducers for index in reducer.indices}
     ranges = (index for index in fusion.indices if not (fusion.purpose == "segments" and offsets_of(index)))
-    ragged = {
-        index for load in loads_in(*(bound for each in ranges for bound in each.children)) for index in load.reach
-    }
+    bounds = (bound for index in ranges for bound in index.children)
+    ragged = {index for load in loads_in(*bounds) for index in load.reach}
     tiled = [index for index in fusion.grid if index not in ragged and not is_part(index)]
     return frozenset(fusion.grid).difference(tiled[-_MOST_TILED_GRID_INDICES:], _of_patches(fusion, tiled), reduced)
 
