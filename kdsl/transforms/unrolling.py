@@ -8,7 +8,7 @@ from dataclasses import replace
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, INT, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.expr import F32, INT, ZERO, Const, Expr, Index, Op, Reduce, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -52,7 +52,15 @@ def at_each_point(equation: Equation, indices: Sequence[Index], rewriter: Rewrit
     if not indices or not 0 < len(points := _points(indices)) <= MOST_POINTS:
         return (equation,)
     rest = replace(equation, indices=tuple(index for index in equation.indices if index not in indices))
-    return tuple(rewriter.rebind(rest, at) for at in points)
+    written = tuple(rewriter.rebind(rest, at) for at in points)
+    return rewriter.apply(written, _folded)
+
+
+def _folded(node: Expr) -> Expr:
+    """Such as `3 // 2`, which would hide that two subscripts are neighbours."""
+    if isinstance(node, Op) and node.is_integer and any(isinstance(each, Const) for each in node.args):
+        return build.op(node.op, *node.args)
+    return node
 
 
 def _points(indices: Sequence[Index]) -> list[dict[Index, Const]]:

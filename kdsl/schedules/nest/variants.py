@@ -20,6 +20,7 @@ from kdsl.semantics.expr import (
     FALSE,
     TRUE,
     Expr,
+    Index,
     Load,
     Reduce,
     Tensor,
@@ -160,21 +161,19 @@ def _by_tokens(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement
         return
     partials = splits.Partials(rewriter)
     ahead = _looping(splits.in_rounds(tuple(shared.stores.values()), partials, rewriter), rewriter)
-    scratch = tuple(map(Scratch, shared.tensors))
-    summary = "programs share out the rows of all segments"
+
+    def arranged(name: str, more: str, fusions: tuple[Fusion, ...]) -> Arrangement:
+        scratch = (*partials.scratch, *map(Scratch, shared.tensors))
+        return Arrangement(name, f"programs share out the rows of all segments{more}", ahead + fusions, scratch)
+
     if any(map(segments_in, equations)):
         held = _holding_rows(by_tokens, rewriter, fuse=False)
         if any(fusion.held.difference(taps_of(fusion)) for fusion in held):
-            yield Arrangement(
-                "tokens_row", f"{summary}, and hold each in registers", ahead + held, partials.scratch + scratch
-            )
-        looped = _looping(fuse_equations(by_tokens, rewriter, fuse=False), rewriter)
-        yield Arrangement("tokens", summary, ahead + looped, partials.scratch + scratch)
+            yield arranged("tokens_row", ", and hold each in registers", held)
+        yield arranged("tokens", "", _looping(fuse_equations(by_tokens, rewriter, fuse=False), rewriter))
     if any(reduces(each.value) and not segments_in(each) for each in equations):
         split = _looping(splits.in_rounds(by_tokens, partials, rewriter), rewriter)
-        yield Arrangement(
-            "tokens_split", f"{summary}, and split the sums over them", ahead + split, partials.scratch + scratch
-        )
+        yield arranged("tokens_split", ", and split the sums over them", split)
 
 
 def _by_segments(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
@@ -220,9 +219,10 @@ def _grouped(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
 
 def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     """Reduces down the columns in the same pass that works along each row, as a norm's backward needs."""
-    column = next((each for each in unsplit_reducers(equations) if _crosses_rows(each, equations)), None)
-    if column is None:
+    crossing = (each for each in unsplit_reducers(equations) if _crosses_rows(each, equations))
+    if (column := min(crossing, key=lambda each: len(each.indices), default=None)) is None:
         return None
+    equations = rewriter.apply_to(unsplit_reducers(equations), equations, lambda node: _by_rows(node, column.indices))
     down_columns = {each for each in unsplit_reducers(equations) if each.indices == column.indices}
     equations = rewriter.apply_to(down_columns, equations, lambda node: to_one_pass(node, rewriter.prover))
     alike = [each for each in unsplit_reducers(equations) if each.indices == column.indices and splits.can_split(each)]
@@ -244,6 +244,14 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
     columns = Arrangement("columns", summary, (first, *final), partials.scratch, splits_batch=True)
     return columns if is_race_free(columns.fusions, rewriter.prover) else None
+
+
+def _by_rows(total: Reduce, rows: tuple[Index, ...]) -> Reduce:
+    """A sum over rows and columns, such as a scalar's gradient, as the sum of each row's. It then shares the pass."""
+    within = tuple(index for index in total.indices if index not in rows)
+    if total.kind != "sum" or total.predicate is not TRUE or not set(rows) < set(total.indices):
+        return total
+    return Reduce("sum", rows, TRUE, replace(total, indices=within))
 
 
 def _crosses_rows(reducer: Reduce, equations: Equations) -> bool:

@@ -51,8 +51,9 @@ def test_a_program_takes_several_short_segments_of_uneven_lengths(build, device,
     check(trial, device, {"variant": "segments", "tile.e": 4, "tile.m" if name == "sparse_product" else "tile.n": 4})
 
 
-def test_a_sum_that_is_linear_in_another_shares_its_pass():
-    launches = default_of("centred_gradient").variant.launches
+@pytest.mark.parametrize("name", ["centred_gradient", "scaled_rows"])
+def test_sums_share_one_pass(name):
+    launches = default_of(name).variant.launches
     assert [each.fusion.purpose for each in launches].count("partials") == 1
 
 
