@@ -1,7 +1,6 @@
 """The stock recurrences against flash-linear-attention, FlashInfer, torch.compile and a copy."""
 
 import functools
-import gc
 import importlib
 import itertools
 import math
@@ -141,9 +140,13 @@ class Rule(Contest):
     def check(self) -> None:
         _require_accuracy(self._errors, self._errors.get(_FLA, 0.005))
 
+    def _peak_megabytes(self, call: Call) -> float:
+        """Autograd's thread may drop a call's gradients only during the next, whose peak would then seem lower."""
+        _kept = call()
+        return self.peak_bytes(call) / 1e6
+
     def figures(self) -> dict[str, str]:
-        gc.collect()  # what an autotuner has left would come off a peak, if it were freed meanwhile
-        peaks = {name: self.peak_bytes(contender(self.inputs)) / 1e6 for name, contender in self.contenders.items()}
+        peaks = {name: self._peak_megabytes(contender(self.inputs)) for name, contender in self.contenders.items()}
         return {
             _ERRORS: ", ".join(f"{each:.2%}" for each in self._errors.values()),
             "Peak MB, ours and theirs": ", ".join(f"{each:.0f}" for each in fastest_of_families(peaks).values()),
