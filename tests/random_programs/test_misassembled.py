@@ -88,3 +88,9 @@ def test_a_constant_that_two_dots_read_is_hidden_ahead_of_their_fence():
     first, rest = assembler.with_opaque_constants(once + dot).split("wgmma.fence.sync.aligned;")
     assert "xor.b32 %r5, zero, 1006648320;" in first
     assert rest == f"\n\nmov.b32 %r1, 0;\n{dot}{dot}"
+
+
+def test_a_constant_is_hidden_where_each_dot_reads_a_copy_of_it():
+    dot = "mov.b32 {0}, %r9;\nwgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%r1,%r2}}, {{%r3,{0}}}, %rd3, 0;\n"
+    ptx = "mov.b32 %r9, 1006648320;\n" + dot.format("%r5") + dot.format("%r6")
+    assert "xor.b32 %r9, zero, 1006648320;" in assembler.with_opaque_constants(ptx)

@@ -21,6 +21,7 @@ _WIDE_SUM = re.compile(r"add\.s64\s+(?P<sum>%rd\d+), (?P<base>%rd\d+), (?P<const
 _DOT = re.compile(r"wgmma\.mma_async.*")
 _LEFT_OPERAND = re.compile(r"wgmma\.mma_async\S* \{.*?\}, \{(.*?)\}")
 _CONSTANT = re.compile(r"mov\.b32\s+(?P<register>%r\d+), (?P<value>-?\d\w*);")
+_COPY = re.compile(r"mov\.b32\s+(%r\d+), (%r\d+);")
 _OPAQUE = r"{ .reg .b32 zero; mov.u32 zero, %ctaid.z; xor.b32 \g<register>, zero, \g<value>; } "
 
 
@@ -47,7 +48,9 @@ def with_narrow_descriptor_sums(ptx: str) -> str:
 
 def with_opaque_constants(ptx: str) -> str:
     """Each takes in the grid's third coordinate, which is 0. After a dot's fence, that would serialise the dots."""
-    uses = Counter(register for each in _LEFT_OPERAND.findall(ptx) for register in each.split(","))
+    sources = dict(_COPY.findall(ptx))  # Triton 3.9 gives each dot copies of its operands
+    operands = [register for each in _LEFT_OPERAND.findall(ptx) for register in each.split(",")]
+    uses = Counter(operands + [sources[each] for each in operands if each in sources])
     for constant in (each for each in _CONSTANT.finditer(ptx) if uses[each["register"]] > 1):
         before, _, after = ptx.partition(constant[0])
         at = fence if (fence := before.rfind("wgmma.fence")) > before.rfind("wgmma.commit_group") else len(before)
