@@ -206,6 +206,7 @@ KERNELS: dict[str, tuple[str, Callable[[_Draw], Values]]] = {
     "sort_by_expert": ("", lambda d: {"P": _CHOICES * d.served()}),
     "sample": ("", lambda d: {"B": d.count(1, 256), "V": d.model.vocabulary}),
     "cumsum": ("", lambda d: d.logits(d.count(1, 512), "N")),
+    "varlen_cumsum": ("", lambda d: _sequences(d, _RECURRENT_LENGTH) | {"D": d.model.hidden}),
     "selective_scan": ("", lambda d: _sequences(d, 2048) | {"D": 2 * d.model.hidden}),
     **dict.fromkeys(
         ("state_space_dual", "gated_linear_attention", "gated_delta_rule", "kimi_delta_attention"),

@@ -1,4 +1,4 @@
-"""Stored results: one JSON file for each part and card, and for a race each Triton, always from a single run."""
+"""Stored results: one JSON file for each part and card, and for a race each Triton. A case's times are from one run."""
 
 import importlib.metadata
 import json

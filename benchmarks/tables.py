@@ -19,11 +19,19 @@ _MOST_PEER_COLUMNS = 5
 # The parts that each view of means draws on, and the groups that it shows if not all.
 OVERVIEWS = {
     "headline": (
-        ("examples", "attention", "decode", "gemm", "rows", "gradients", "recurrences", "selection", "defaults"),
+        ("examples", "attention", "rows", "gradients", "selection"),
         (
             "Examples and first drafts",
             "Attention of 12 real models",
             "Prefill against FlashAttention-3",
+            "Row kernels of widths 197, 768, 7168 and 50257",
+            "Training causal attention",
+            "Sampling",
+        ),
+    ),
+    "serving": (
+        ("decode", "gemm", "rows", "recurrences", "whole_models", "defaults"),
+        (
             "Latent decode",
             "Paged decode, bf16 cache",
             "`linear`, on shapes drawn from real models",
@@ -31,9 +39,8 @@ OVERVIEWS = {
             "`block_scaled_linear` against its fastest peer",
             "`int4_linear` against its fastest peer",
             "Row kernels of widths 197, 768, 7168 and 50257",
-            "Training causal attention",
             "`gated_delta_rule`, forward",
-            "Sampling",
+            "Qwen3-30B-A3B's MoE layer",
             "Each stock kernel, on shapes drawn from real models",
         ),
     ),

@@ -14292,9 +14292,10 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.computing_product_1 + estimate.gemm.narrow_product_1)) /"
                         " estimate.gemm.occupancy_product_1) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers_product_1 - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident_product_1 > 0 and split.i_1 == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy_product_1 +"
-                        " float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident_product_1 > 0"
+                        " and estimate.gemm.turns_product_1 > 1.0 and split.i_1 == 1 else fitted.gemm_tile_cycles) /"
+                        " estimate.gemm.occupancy_product_1 + float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
                         " and stride1.block == 1 and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -14666,10 +14667,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),
@@ -18283,9 +18284,10 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.computing_product_1 + estimate.gemm.narrow_product_1)) /"
                         " estimate.gemm.occupancy_product_1) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers_product_1 - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident_product_1 > 0 and split.i_1 == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy_product_1 +"
-                        " float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident_product_1 > 0"
+                        " and estimate.gemm.turns_product_1 > 1.0 and split.i_1 == 1 else fitted.gemm_tile_cycles) /"
+                        " estimate.gemm.occupancy_product_1 + float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
                         " and stride1.block == 1 and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -18657,10 +18659,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),
@@ -22130,9 +22132,10 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.computing_product_1 + estimate.gemm.narrow_product_1)) /"
                         " estimate.gemm.occupancy_product_1) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers_product_1 - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident_product_1 > 0 and split.i_1 == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy_product_1 +"
-                        " float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident_product_1 > 0"
+                        " and estimate.gemm.turns_product_1 > 1.0 and split.i_1 == 1 else fitted.gemm_tile_cycles) /"
+                        " estimate.gemm.occupancy_product_1 + float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
                         " and stride1.block == 1 and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -22504,10 +22507,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),

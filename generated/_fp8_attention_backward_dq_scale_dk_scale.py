@@ -1187,4 +1187,4 @@ def fp8_attention_backward_dq_scale_dk_scale_staged_looped(
         tl.store(dk_scale_ptrs, dk_scale, b_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(fp8_attention_backward_dq_scale_dk_scale, DESCRIPTION, digest="8f51ce7a211c")
+KERNEL = runtime.Kernel(fp8_attention_backward_dq_scale_dk_scale, DESCRIPTION, digest="d31fc74362f6")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="fp8_attention_backward_dq_scale_dk_scale",
-    digest="8f51ce7a211c",
+    digest="d31fc74362f6",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "D", "J", "E"),
         tensors=(
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="f2d17249893a",
+            digest="69c1b4a79960",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -58,33 +58,27 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // fit(I, 2 * gpu.tile))",
+                    "fit(R, 2 * gpu.tile // tile.i)",
                     alternatives=(
-                        "fit(R, min(2 * gpu.tile // fit(I, 2 * gpu.tile), gpu.tile // 2 // fit(I, 2 * gpu.tile)))",
+                        "fit(R, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G, 2 * gpu.tile // (tile.r * fit(I, 2 * gpu.tile)))",
+                    "fit(G, 2 * gpu.tile // (tile.r * tile.i))",
                     alternatives=(
-                        (
-                            "fit(G, min(2 * gpu.tile // (tile.r * fit(I, 2 * gpu.tile)), gpu.tile // 2 //"
-                            " (tile.r * fit(I, 2 * gpu.tile))))"
-                        ),
+                        "fit(G, min(2 * gpu.tile // (tile.r * tile.i), gpu.tile // 2 // (tile.r * tile.i)))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.g * tile.r * fit(I, 2 * gpu.tile)), B * cdiv(G, tile.g) //"
-                        " (2 * gpu.sms)))"
-                    ),
+                    "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i), B * cdiv(G, tile.g) // (2 * gpu.sms)))",
                     alternatives=(
                         (
-                            "fit(B, min(2 * gpu.tile // (tile.g * tile.r * fit(I, 2 * gpu.tile)), gpu.tile // 2 //"
-                            " (tile.g * tile.r * fit(I, 2 * gpu.tile)), B * cdiv(G, tile.g) // (2 * gpu.sms)))"
+                            "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i), gpu.tile // 2 //"
+                            " (tile.g * tile.r * tile.i), B * cdiv(G, tile.g) // (2 * gpu.sms)))"
                         ),
                     ),
                 ),
@@ -132,29 +126,28 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(min(B * G * R * I, B * G * R * I) * 4) +"
                 " (0.0 + estimate.part17 * max(1.0 - estimate.part1 / max(estimate.part17, 1.0), 0.0))) / rate.memory,"
-                " estimate.part38, estimate.part46,"
-                " (estimate.part47 * (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part40 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part31))) *"
-                " 1.0) + 1.0 * (0.0 + log2(float(estimate.part33)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part45 * estimate.part15 + estimate.part37) +"
-                " max(estimate.part47 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part38 + estimate.part46 + estimate.part49)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part53) / rate.clock +"
+                " estimate.part37, estimate.part45,"
+                " (estimate.part46 * (estimate.part47 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part39 * (0.0 + log2(float(estimate.part31)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part44 *"
+                " estimate.part15 + estimate.part36) + max(estimate.part46 * estimate.part47 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
+                " (estimate.part37 + estimate.part45 + estimate.part48)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part52) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(split.i * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part2, 0.0) + estimate.part54 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0), 0.0) +"
-                " (estimate.part55 if given.k_scale else 0.0) + (estimate.part55 if given.q_scale else 0.0) +"
-                " (0.0 + (estimate.part55 if given.q_scale and want_dq_scale else 0.0) +"
-                " (estimate.part55 if given.k_scale and want_dk_scale else 0.0))) / rate.memory, estimate.part79,"
-                " estimate.part90, (estimate.part91 *"
-                " (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)) * 1.0 + log2(float(estimate.part68)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part89 *"
-                " max(estimate.part53 / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
-                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part93) + fitted.nest_not_overlapped *"
-                " (estimate.part79 + estimate.part90 + estimate.part93) if given.q_scale and want_dq_scale"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part2, 0.0) + estimate.part53 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
+                " (estimate.part54 if given.k_scale else 0.0) + (estimate.part54 if given.q_scale else 0.0) +"
+                " (0.0 + (estimate.part54 if given.q_scale and want_dq_scale else 0.0) +"
+                " (estimate.part54 if given.k_scale and want_dk_scale else 0.0))) / rate.memory, estimate.part78,"
+                " estimate.part89, (estimate.part90 *"
+                " (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64)) * 1.0 + log2(float(estimate.part67)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part88 *"
+                " max(estimate.part52 / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
+                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part92) + fitted.nest_not_overlapped *"
+                " (estimate.part78 + estimate.part89 + estimate.part92) if given.q_scale and want_dq_scale"
                 " or given.k_scale and want_dk_scale else 0.0)"
             ),
             terms=(
@@ -162,7 +155,7 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_sum_2", "B * G if split.r > 1 else 0"),
                 ("stride2.partial_sum_2", "G if B > 1 else 0"),
                 ("stride1.partial_sum_2", "1 if G > 1 else 0"),
-                ("launch.elements", "max(tile.i, tile.b * tile.g * tile.r * fit(I, 2 * gpu.tile))"),
+                ("launch.elements", "max(tile.i, tile.b * tile.g * tile.r * tile.i)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 (
                     "estimate.part1",
@@ -228,8 +221,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part16", "float(tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part17", "float(split.r * B * G * 4)"),
                 ("estimate.part18", "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1)"),
-                ("estimate.part19", "cdiv(cdiv(R, tile.r), split.r) * cdiv(I, fit(I, 2 * gpu.tile))"),
-                ("estimate.part20", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, 2 * gpu.tile)))"),
+                ("estimate.part19", "cdiv(cdiv(R, tile.r), split.r) * cdiv(I, tile.i)"),
+                ("estimate.part20", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
                 ("estimate.part21", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
                 ("estimate.part22", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
                 ("estimate.part23", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
@@ -257,52 +250,42 @@ DESCRIPTION = runtime.Description(
                         " if stride2.partial == 1 else 1, tile.r),"
                         " min(min(estimate.part26 if gcd(16, stride3.partial, stride2.partial, I) < 16"
                         " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
-                        " else 1, fit(I, 2 * gpu.tile)))"
+                        " else 1, tile.i))"
                     ),
                 ),
                 (
                     "estimate.part28",
-                    (
-                        "max(min(estimate.part27, tile.b * tile.g * tile.r * fit(I, 2 * gpu.tile) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
+                    "max(min(estimate.part27, tile.b * tile.g * tile.r * tile.i // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part29",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part28, tile.r *"
-                        " fit(I, 2 * gpu.tile))))"
-                    ),
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part28, tile.r * tile.i)))",
                 ),
                 (
                     "estimate.part30",
                     (
                         "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part28, tile.g * tile.r"
-                        " * fit(I, 2 * gpu.tile))))"
+                        " * tile.i)))"
                     ),
                 ),
-                ("estimate.part31", "cdiv(fit(I, 2 * gpu.tile), estimate.part28)"),
-                ("estimate.part32", "cdiv(fit(I, 2 * gpu.tile), min(config.warps * gpu.warp_size, estimate.part31))"),
+                ("estimate.part31", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part28))"),
+                ("estimate.part32", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part28, tile.i))"),
                 (
                     "estimate.part33",
-                    "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part28, fit(I, 2 * gpu.tile)))",
+                    "cdiv(tile.i, estimate.part31) * cdiv(tile.r, estimate.part32) * estimate.part29 * estimate.part30",
                 ),
+                ("estimate.part34", "cdiv(tile.r, estimate.part32) * estimate.part29 * estimate.part30"),
                 (
-                    "estimate.part34",
-                    "estimate.part32 * cdiv(tile.r, estimate.part33) * estimate.part29 * estimate.part30",
-                ),
-                ("estimate.part35", "cdiv(tile.r, estimate.part33) * estimate.part29 * estimate.part30"),
-                (
-                    "estimate.part36",
+                    "estimate.part35",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * float(estimate.part29 * estimate.part30)) +"
                         " max(0.0 + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part34) + float(estimate.part34) + fitted.nest_registers *"
-                        " float(estimate.part34), float(estimate.part35) + fitted.nest_registers * 1.0)"
+                        " float(estimate.part33) + float(estimate.part33) + fitted.nest_registers *"
+                        " float(estimate.part33), float(estimate.part34) + fitted.nest_registers * 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part37",
+                    "estimate.part36",
                     (
                         "(0.0 + float(estimate.part19) * (0.0 + estimate.part24 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part23 if stride3.partial == 1"
@@ -315,16 +298,16 @@ DESCRIPTION = runtime.Description(
                         " if stride2.partial_sum_2 == 1 else 1.0), estimate.part22 *"
                         " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_2) else 1.0)"
                         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part36 - min(min(estimate.part36, 255.0), estimate.part7)) *"
+                        " ((estimate.part35 - min(min(estimate.part35, 255.0), estimate.part7)) *"
                         " float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part19, cdiv(cdiv(R, tile.r), split.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part38", "float(cdiv(estimate.part18, gpu.sms)) * estimate.part37 / rate.clock"),
-                ("estimate.part39", "config.stages if estimate.part28 > 1 else 1"),
-                ("estimate.part40", "float(cdiv(cdiv(R, tile.r), split.r))"),
+                ("estimate.part37", "float(cdiv(estimate.part18, gpu.sms)) * estimate.part36 / rate.clock"),
+                ("estimate.part38", "config.stages if estimate.part28 > 1 else 1"),
+                ("estimate.part39", "float(cdiv(cdiv(R, tile.r), split.r))"),
                 (
-                    "estimate.part41",
+                    "estimate.part40",
                     (
                         "min(1 if gcd(16, stride3.partial_sum_2, stride1.partial_sum_2, B) < 16"
                         " else gcd(16, stride3.partial_sum_2, stride1.partial_sum_2, B), 16, 4)"
@@ -332,267 +315,268 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part41",
                     (
                         "min(1 if gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, G) < 16"
                         " else gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, G), 16, 4)"
                         " if stride1.partial_sum_2 == 1 else 1"
                     ),
                 ),
-                ("estimate.part43", "max(min(estimate.part41, tile.b), min(estimate.part42, tile.g))"),
-                ("estimate.part44", "min(tile.r, cdiv(gpu.warp_size * estimate.part28, fit(I, 2 * gpu.tile)))"),
+                ("estimate.part42", "max(min(estimate.part40, tile.b), min(estimate.part41, tile.g))"),
+                ("estimate.part43", "min(tile.r, cdiv(gpu.warp_size * estimate.part28, tile.i))"),
                 (
-                    "estimate.part45",
+                    "estimate.part44",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part19) *"
-                        " (fitted.nest_issue * float(estimate.part32 * 6 + estimate.part34 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part34, estimate.part27)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part39 > 1 else 0.0))) +"
-                        " estimate.part40 * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part33) * estimate.part29 + estimate.part35 * 2) + 0.0 +"
-                        " (0.0 + float(estimate.part35) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part31))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part31) >"
-                        " min(gpu.warp_size, estimate.part31) else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part29) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29 * estimate.part30, estimate.part43))"
-                        " + (0.0 if min(estimate.part43, cdiv(tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
+                        " (fitted.nest_issue * float(cdiv(tile.i, estimate.part31) * 6 + estimate.part33 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part33, estimate.part27)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part38 > 1 else 0.0))) +"
+                        " estimate.part39 * (fitted.nest_issue *"
+                        " float(cdiv(tile.r, estimate.part32) * estimate.part29 + estimate.part34 * 2) + 0.0 +"
+                        " (0.0 + float(estimate.part34) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part28)))) +"
+                        " (fitted.nest_across_warps if estimate.part31 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part28)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part29) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29 * estimate.part30, estimate.part42))"
+                        " + (0.0 if min(estimate.part42, cdiv(tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part29 * estimate.part30))) / 1.0) +"
                         " (0.0 + float(estimate.part29 * estimate.part30) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part44)) +"
-                        " (fitted.nest_across_warps if estimate.part33 > estimate.part44 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_shuffle * log2(float(estimate.part43)) +"
+                        " (fitted.nest_across_warps if estimate.part32 > estimate.part43 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "float(cdiv(estimate.part18, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
-                        "float(cdiv(estimate.part18, gpu.sms) * config.warps * gpu.warp_size) * estimate.part45 /"
-                        " rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part18, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part35, 255.0), estimate.part7),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part38 - 1) * (0.0 + estimate.part24), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part47",
                     (
-                        "max(float(cdiv(estimate.part18, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part36, 255.0), estimate.part7),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part39 - 1) * (0.0 + estimate.part24), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
                         "0.0 + float(estimate.part19) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + estimate.part40 *"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))) + estimate.part39 *"
                         " (0.0 / estimate.part13) + 1.0 * (0.0 / estimate.part13)"
                     ),
                 ),
-                ("estimate.part49", "float(estimate.part18) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part50", "fit(G, min(4096 // next_power_of_2(split.r), config.merge))"),
-                ("estimate.part51", "fit(B, 4096 // (next_power_of_2(split.r) * estimate.part50))"),
+                ("estimate.part48", "float(estimate.part18) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part49", "fit(G, min(4096 // next_power_of_2(split.r), config.merge))"),
+                ("estimate.part50", "fit(B, 4096 // (next_power_of_2(split.r) * estimate.part49))"),
                 (
-                    "estimate.part52",
-                    "max(next_power_of_2(split.i), next_power_of_2(split.r) * estimate.part51 * estimate.part50)",
+                    "estimate.part51",
+                    "max(next_power_of_2(split.i), next_power_of_2(split.r) * estimate.part50 * estimate.part49)",
                 ),
-                ("estimate.part53", "float(fit(8, estimate.part52 // 512))"),
-                ("estimate.part54", "float(min(B * G * split.r, split.r * B * G) * 4)"),
-                ("estimate.part55", "float(B * G * 4)"),
-                ("estimate.part56", "tiles(B, estimate.part51) * tiles(G, estimate.part50)"),
-                ("estimate.part57", "1.0 * float(max(split.i, 1)) * 4.0"),
-                ("estimate.part58", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part50))"),
-                ("estimate.part59", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part51))"),
-                ("estimate.part60", "1.0 * estimate.part58 * estimate.part59 * float(max(split.r, 1)) * 4.0"),
-                ("estimate.part61", "1.0 * estimate.part58 * estimate.part59 * 4.0"),
+                ("estimate.part52", "float(fit(8, estimate.part51 // 512))"),
+                ("estimate.part53", "float(min(B * G * split.r, split.r * B * G) * 4)"),
+                ("estimate.part54", "float(B * G * 4)"),
+                ("estimate.part55", "tiles(B, estimate.part50) * tiles(G, estimate.part49)"),
+                ("estimate.part56", "1.0 * float(max(split.i, 1)) * 4.0"),
+                ("estimate.part57", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part49))"),
+                ("estimate.part58", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part50))"),
+                ("estimate.part59", "1.0 * estimate.part57 * estimate.part58 * float(max(split.r, 1)) * 4.0"),
+                ("estimate.part60", "1.0 * estimate.part57 * estimate.part58 * 4.0"),
                 (
-                    "estimate.part62",
+                    "estimate.part61",
                     (
                         "min(min(1 if gcd(16, split.i) < 16 else gcd(16, split.i), 16, 4)"
                         " if stride1.partial_sum == 1 else 1, next_power_of_2(split.i))"
                     ),
                 ),
-                ("estimate.part63", "fit(8, estimate.part52 // 512) * gpu.warp_size"),
+                ("estimate.part62", "fit(8, estimate.part51 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part64",
-                    "max(min(estimate.part62, min(estimate.part52, next_power_of_2(split.i)) // estimate.part63), 1)",
+                    "estimate.part63",
+                    "max(min(estimate.part61, min(estimate.part51, next_power_of_2(split.i)) // estimate.part62), 1)",
                 ),
-                ("estimate.part65", "min(estimate.part63, cdiv(next_power_of_2(split.i), estimate.part64))"),
+                ("estimate.part64", "min(estimate.part62, cdiv(next_power_of_2(split.i), estimate.part63))"),
                 (
-                    "estimate.part66",
+                    "estimate.part65",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum_2, stride1.partial_sum_2, split.r) < 16"
                         " else gcd(16, stride2.partial_sum_2, stride1.partial_sum_2, split.r), 16, 4)"
                         " if stride3.partial_sum_2 == 1 else 1, next_power_of_2(split.r)),"
-                        " min(estimate.part41, estimate.part51), min(estimate.part42, estimate.part50))"
+                        " min(estimate.part40, estimate.part50), min(estimate.part41, estimate.part49))"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "cdiv(estimate.part49, min(estimate.part62, cdiv(estimate.part49, estimate.part63))) *"
+                        " cdiv(estimate.part50, min(estimate.part50,"
+                        " cdiv(estimate.part62 * estimate.part63, estimate.part49)))"
                     ),
                 ),
                 (
                     "estimate.part67",
                     (
-                        "cdiv(estimate.part50, min(estimate.part63, cdiv(estimate.part50, estimate.part64))) *"
-                        " cdiv(estimate.part51, min(estimate.part51,"
-                        " cdiv(estimate.part63 * estimate.part64, estimate.part50)))"
+                        "min(next_power_of_2(split.r), cdiv(estimate.part62 * estimate.part63, estimate.part50 *"
+                        " estimate.part49))"
                     ),
                 ),
+                ("estimate.part68", "estimate.part66 * cdiv(next_power_of_2(split.r), estimate.part67)"),
+                ("estimate.part69", "gcd(16, stride1.k_scale if given.k_scale else 0, B)"),
+                ("estimate.part70", "gcd(16, stride2.k_scale if given.k_scale else 0, G)"),
                 (
-                    "estimate.part68",
+                    "estimate.part71",
                     (
-                        "min(next_power_of_2(split.r), cdiv(estimate.part63 * estimate.part64, estimate.part51 *"
-                        " estimate.part50))"
+                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride2.k_scale == 1 else 1, estimate.part50),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride1.k_scale == 1"
+                        " else 1, estimate.part49))"
                     ),
                 ),
-                ("estimate.part69", "estimate.part67 * cdiv(next_power_of_2(split.r), estimate.part68)"),
-                ("estimate.part70", "gcd(16, stride1.k_scale if given.k_scale else 0, B)"),
-                ("estimate.part71", "gcd(16, stride2.k_scale if given.k_scale else 0, G)"),
+                ("estimate.part72", "gcd(16, stride1.q_scale if given.q_scale else 0, B)"),
+                ("estimate.part73", "gcd(16, stride2.q_scale if given.q_scale else 0, G)"),
                 (
-                    "estimate.part72",
+                    "estimate.part74",
                     (
-                        "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.k_scale == 1 else 1, estimate.part51),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.k_scale == 1"
-                        " else 1, estimate.part50))"
+                        "max(min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " if stride2.q_scale == 1 else 1, estimate.part50),"
+                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride1.q_scale == 1"
+                        " else 1, estimate.part49))"
                     ),
                 ),
-                ("estimate.part73", "gcd(16, stride1.q_scale if given.q_scale else 0, B)"),
-                ("estimate.part74", "gcd(16, stride2.q_scale if given.q_scale else 0, G)"),
                 (
                     "estimate.part75",
                     (
-                        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride2.q_scale == 1 else 1, estimate.part51),"
-                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4) if stride1.q_scale == 1"
-                        " else 1, estimate.part50))"
+                        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.i), estimate.part64)) +"
+                        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+                        " ((1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) * float(estimate.part66)"
+                        " if given.k_scale else 0.0) + ((1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part66) if given.q_scale else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.i), estimate.part64), estimate.part68,"
+                        " estimate.part66))) + 1.0"
                     ),
                 ),
+                ("estimate.part76", "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part62))"),
                 (
-                    "estimate.part76",
+                    "estimate.part77",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(next_power_of_2(split.i), estimate.part65)) +"
-                        " (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
-                        " ((1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part67)"
-                        " if given.k_scale else 0.0) + ((1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part67) if given.q_scale else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(cdiv(next_power_of_2(split.i), estimate.part65), estimate.part69,"
-                        " estimate.part67))) + 1.0"
-                    ),
-                ),
-                ("estimate.part77", "min(min(estimate.part76, 255.0), rate.registers / float(estimate.part63))"),
-                (
-                    "estimate.part78",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part56 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.i, 1))"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
                         " (fitted.nest_l1_hit if float(split.i * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part60 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part59 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.r, 1)) if stride3.partial_sum_2 == 1 else 1.0),"
-                        " estimate.part59 * (float(max(split.r, 1))"
-                        " if estimate.part59 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride2.partial_sum_2) else 1.0)"
+                        " estimate.part58 * (float(max(split.r, 1))"
+                        " if estimate.part58 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part57 *"
+                        " (estimate.part58 if estimate.part57 >= float(stride2.partial_sum_2) else 1.0)"
                         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part61 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part59 if stride2.k_scale == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride2.k_scale) else 1.0)"
+                        " (estimate.part60 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part58 if stride2.k_scale == 1 else 1.0), estimate.part57 *"
+                        " (estimate.part58 if estimate.part57 >= float(stride2.k_scale) else 1.0)"
                         " if stride1.k_scale == 1 else 1.0) * 4.0)) if given.k_scale else 0.0) * 1.0 / 1.0 +"
-                        " (estimate.part61 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part59 if stride2.q_scale == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride2.q_scale) else 1.0)"
+                        " (estimate.part60 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part58 if stride2.q_scale == 1 else 1.0), estimate.part57 *"
+                        " (estimate.part58 if estimate.part57 >= float(stride2.q_scale) else 1.0)"
                         " if stride1.q_scale == 1 else 1.0) * 4.0)) if given.q_scale else 0.0) * 1.0 / 1.0 +"
-                        " (estimate.part61 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part59 if stride2.dq_scale == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride2.dq_scale) else 1.0)"
+                        " (estimate.part60 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part58 if stride2.dq_scale == 1 else 1.0), estimate.part57 *"
+                        " (estimate.part58 if estimate.part57 >= float(stride2.dq_scale) else 1.0)"
                         " if stride1.dq_scale == 1 else 1.0) * 4.0)) if given.q_scale and want_dq_scale else 0.0) +"
-                        " (estimate.part61 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part59 if stride2.dk_scale == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride2.dk_scale) else 1.0)"
+                        " (estimate.part60 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part58 if stride2.dk_scale == 1 else 1.0), estimate.part57 *"
+                        " (estimate.part58 if estimate.part57 >= float(stride2.dk_scale) else 1.0)"
                         " if stride1.dk_scale == 1 else 1.0) * 4.0)) if given.k_scale and want_dk_scale else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part76 - estimate.part77) * float(estimate.part63) *"
+                        " fitted.nest_spill_bytes * ((estimate.part75 - estimate.part76) * float(estimate.part62) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part79", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part78 / rate.clock"),
-                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)"),
-                ("estimate.part81", "gcd(16, stride1.dq_scale if given.q_scale and want_dq_scale else 0, B)"),
-                ("estimate.part82", "gcd(16, stride2.dq_scale if given.q_scale and want_dq_scale else 0, G)"),
+                ("estimate.part78", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part77 / rate.clock"),
+                ("estimate.part79", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
+                ("estimate.part80", "gcd(16, stride1.dq_scale if given.q_scale and want_dq_scale else 0, B)"),
+                ("estimate.part81", "gcd(16, stride2.dq_scale if given.q_scale and want_dq_scale else 0, G)"),
                 (
-                    "estimate.part83",
+                    "estimate.part82",
                     (
-                        "max(min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
-                        " if stride2.dq_scale == 1 else 1, estimate.part51),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4) if stride1.dq_scale == 1"
-                        " else 1, estimate.part50))"
+                        "max(min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
+                        " if stride2.dq_scale == 1 else 1, estimate.part50),"
+                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4) if stride1.dq_scale == 1"
+                        " else 1, estimate.part49))"
                     ),
                 ),
-                ("estimate.part84", "gcd(16, stride1.dk_scale if given.k_scale and want_dk_scale else 0, B)"),
-                ("estimate.part85", "gcd(16, stride2.dk_scale if given.k_scale and want_dk_scale else 0, G)"),
+                ("estimate.part83", "gcd(16, stride1.dk_scale if given.k_scale and want_dk_scale else 0, B)"),
+                ("estimate.part84", "gcd(16, stride2.dk_scale if given.k_scale and want_dk_scale else 0, G)"),
                 (
-                    "estimate.part86",
+                    "estimate.part85",
                     (
-                        "max(min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4)"
-                        " if stride2.dk_scale == 1 else 1, estimate.part51),"
-                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 4) if stride1.dk_scale == 1"
-                        " else 1, estimate.part50))"
+                        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
+                        " if stride2.dk_scale == 1 else 1, estimate.part50),"
+                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4) if stride1.dk_scale == 1"
+                        " else 1, estimate.part49))"
                     ),
                 ),
-                ("estimate.part87", "min(gpu.warp_size, cdiv(next_power_of_2(split.i), estimate.part64))"),
+                ("estimate.part86", "min(gpu.warp_size, cdiv(next_power_of_2(split.i), estimate.part63))"),
+                (
+                    "estimate.part87",
+                    (
+                        "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part63, estimate.part50 *"
+                        " estimate.part49))"
+                    ),
+                ),
                 (
                     "estimate.part88",
                     (
-                        "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part64, estimate.part51 *"
-                        " estimate.part50))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part66 * 12 +"
+                        " cdiv(next_power_of_2(split.i), estimate.part64) * 3 + estimate.part68 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(next_power_of_2(split.i), estimate.part64),"
+                        " estimate.part61)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part68, estimate.part65)) +"
+                        " (0.0 if min(estimate.part65, cdiv(estimate.part49 * estimate.part50 *"
+                        " next_power_of_2(split.r), estimate.part62)) == estimate.part63"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part68))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part71)) +"
+                        " (0.0 if min(estimate.part71, cdiv(estimate.part49 * estimate.part50, estimate.part62)) =="
+                        " estimate.part63 else estimate.part79)) / 1.0 if given.k_scale else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part74)) +"
+                        " (0.0 if min(estimate.part74, cdiv(estimate.part49 * estimate.part50, estimate.part62)) =="
+                        " estimate.part63 else estimate.part79)) / 1.0 if given.q_scale else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part82)) +"
+                        " (0.0 if min(estimate.part82, cdiv(estimate.part49 * estimate.part50, estimate.part62)) =="
+                        " estimate.part63 else estimate.part79)) / 1.0 if given.q_scale and want_dq_scale else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part85)) +"
+                        " (0.0 if min(estimate.part85, cdiv(estimate.part49 * estimate.part50, estimate.part62)) =="
+                        " estimate.part63 else estimate.part79)) / 1.0 if given.k_scale and want_dk_scale else 0.0)) +"
+                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part86)) +"
+                        " (fitted.nest_across_warps if estimate.part64 > estimate.part86 else 0.0)) * 1.0 +"
+                        " float(estimate.part66) * (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+                        " (fitted.nest_across_warps if estimate.part67 > estimate.part87 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part89",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part67 * 12 +"
-                        " cdiv(next_power_of_2(split.i), estimate.part65) * 3 + estimate.part69 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(next_power_of_2(split.i), estimate.part65),"
-                        " estimate.part62)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part69, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, cdiv(estimate.part50 * estimate.part51 *"
-                        " next_power_of_2(split.r), estimate.part63)) == estimate.part64"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part67, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, cdiv(estimate.part50 * estimate.part51, estimate.part63)) =="
-                        " estimate.part64 else estimate.part80)) / 1.0 if given.k_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part67, estimate.part75)) +"
-                        " (0.0 if min(estimate.part75, cdiv(estimate.part50 * estimate.part51, estimate.part63)) =="
-                        " estimate.part64 else estimate.part80)) / 1.0 if given.q_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part67, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(estimate.part50 * estimate.part51, estimate.part63)) =="
-                        " estimate.part64 else estimate.part80)) / 1.0 if given.q_scale and want_dq_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part67, estimate.part86)) +"
-                        " (0.0 if min(estimate.part86, cdiv(estimate.part50 * estimate.part51, estimate.part63)) =="
-                        " estimate.part64 else estimate.part80)) / 1.0 if given.k_scale and want_dk_scale else 0.0)) +"
-                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part87 else 0.0)) * 1.0 +"
-                        " float(estimate.part67) * (fitted.nest_shuffle * log2(float(estimate.part88)) +"
-                        " (fitted.nest_across_warps if estimate.part68 > estimate.part88 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part62) * estimate.part88 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
                     "estimate.part90",
                     (
-                        "float(cdiv(estimate.part56, gpu.sms) * estimate.part63) * estimate.part89 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part77, rate.threads) / float(estimate.part63),"
+                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) / float(estimate.part62),"
                         " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part57 + estimate.part60 + (estimate.part61 if given.k_scale else 0.0) +"
-                        " (estimate.part61 if given.q_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        " (0.0 + estimate.part56 + estimate.part59 + (estimate.part60 if given.k_scale else 0.0) +"
+                        " (estimate.part60 if given.q_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part92", "0.0 + 1.0 * (1.0 / estimate.part13)"),
-                ("estimate.part93", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part91", "0.0 + 1.0 * (1.0 / estimate.part13)"),
+                ("estimate.part92", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -683,14 +667,14 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.r",
                         "tiles(R, tile.r) == split.r",
-                        "fit(I, 2 * gpu.tile)",
+                        "tile.i",
                         (
                             "0 if stride1.partial == 1 and I > 0 and I % 2 == 1"
                             " else gcd(16, I, stride3.partial, stride2.partial)"
                             " if gcd(16, I, stride3.partial, stride2.partial) < 16 else 1"
                         ),
                         "config.stages",
-                        "divides(fit(I, 2 * gpu.tile), I)",
+                        "divides(tile.i, I)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "causal",
                     ),

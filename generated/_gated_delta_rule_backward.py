@@ -8990,4 +8990,4 @@ def gated_delta_rule_backward_dq_looped_2(
                 tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="b8c6b83ad0bf")
+KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="6fe5af3613bb")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_delta_rule_backward",
-    digest="b8c6b83ad0bf",
+    digest="6fe5af3613bb",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -6168,7 +6168,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="checkpointed_loop",
-            digest="230c7c186eb4",
+            digest="b5a662080126",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -6548,70 +6548,41 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else fit(D, 2 * gpu.tile)"
-                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                        " else fit(D, 2 * gpu.tile) if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'segments' else fit(D, 2 * gpu.tile)"
-                        " if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'tokens_flat' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
-                            " else 1 if config.variant_2 == 'segments'"
-                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile) if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(D, 16384 if D > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
-                            " else 1 if config.variant_2 == 'segments'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(D, 32768 if D > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
-                            " else 1 if config.variant_2 == 'segments'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
                         ),
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
-                    "tile.h_2",
+                    "tile.h_tokens_row_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
                         " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens_row'"
-                        " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                        " else fit(G * R, 2 * gpu.tile) if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1"
                     ),
                     alternatives=(
                         (
@@ -6622,17 +6593,7 @@ DESCRIPTION = runtime.Description(
                             " or 5 * G * R < 4 * fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
                             " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens_row'"
-                            " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)), 64)"
-                            " if stride1.readout_3 > 1 or stride1.g > 1 or stride1.readout_4 > 1"
-                            " or 5 * G * R < 4 * fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
-                            " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                            " else fit(G * R, min(2 * gpu.tile, 64) if stride1.readout_3 > 1 or stride1.g > 1"
-                            " or stride1.readout_4 > 1 or 5 * G * R < 4 * fit(G * R, 2 * gpu.tile) *"
-                            " cdiv(G * R, fit(G * R, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
@@ -6643,22 +6604,52 @@ DESCRIPTION = runtime.Description(
                             " min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
                             " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens_row'"
+                            " if config.variant_2 == 'tokens_row' else 1"
+                        ),
+                    ),
+                    group="_2_tokens_row_2",
+                ),
+                runtime.Knob(
+                    "cache_tokens_row_2",
+                    ("default", "stream", "bypass"),
+                    "'default'",
+                    group="_2_tokens_row_2",
+                ),
+                runtime.Knob(
+                    "tile.h_tokens_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)), 64)"
+                            " if stride1.readout_3 > 1 or stride1.g > 1 or stride1.readout_4 > 1"
+                            " or 5 * G * R < 4 * fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
+                            " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
                             " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)), 64"
                             " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
                             " else 16) if 5 * G * R < 4 * fit(G * R,"
                             " min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
                             " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                            " else fit(G * R, min(2 * gpu.tile, 64 if 8 * G * R >= 448 * cdiv(G * R, 64) else 32"
-                            " if 8 * G * R >= 224 * cdiv(G * R, 32) else 16)"
-                            " if 5 * G * R < 4 * fit(G * R, 2 * gpu.tile) * cdiv(G * R, fit(G * R, 2 * gpu.tile))"
-                            " else 2 * gpu.tile) if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens' else 1"
                         ),
                     ),
-                    group="_2",
+                    group="_2_tokens_2",
                 ),
+                runtime.Knob("cache_tokens_2", ("default", "stream", "bypass"), "'default'", group="_2_tokens_2"),
                 runtime.Knob(
                     "tile.d_segments_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
@@ -6682,6 +6673,38 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("stages_segments_2", (1, 2, 3, 4), "1", group="_2_segments_2"),
                 runtime.Knob("cache_segments_2", ("default", "stream", "bypass"), "'default'", group="_2_segments_2"),
+                runtime.Knob(
+                    "tile.h_split_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else fit(G * R, 2 * gpu.tile)"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(G * R, min(2 * gpu.tile, 64) if stride1.readout_3 > 1 or stride1.g > 1"
+                            " or stride1.readout_4 > 1 or 5 * G * R < 4 * fit(G * R, 2 * gpu.tile) *"
+                            " cdiv(G * R, fit(G * R, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(G * R, min(2 * gpu.tile, 64 if 8 * G * R >= 448 * cdiv(G * R, 64) else 32"
+                            " if 8 * G * R >= 224 * cdiv(G * R, 32) else 16)"
+                            " if 5 * G * R < 4 * fit(G * R, 2 * gpu.tile) * cdiv(G * R, fit(G * R, 2 * gpu.tile))"
+                            " else 2 * gpu.tile) if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2_split_2",
+                ),
+                runtime.Knob("cache_split_2", ("default", "stream", "bypass"), "'default'", group="_2_split_2"),
                 runtime.Knob(
                     "tile.d_looped_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
@@ -6747,31 +6770,37 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else fit(R, 2 * gpu.tile // tile.d_2)"
-                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                        " else fit(R, 2 * gpu.tile // tile.d_2) if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'segments' else fit(R, 2 * gpu.tile // tile.d_2)"
-                        " if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'tokens_flat' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                            " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
-                            " if config.variant_2 == 'split' else 1"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                            " else fit(R, 4 * (2 * gpu.tile // tile.d_2)) if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.t_tokens_row_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_tokens_row_2)"
+                        " if config.variant_2 == 'tokens_row' else 1"
+                    ),
+                    group="_2_tokens_row_2",
+                ),
+                runtime.Knob(
+                    "tile.t_tokens_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_tokens_2)"
+                        " if config.variant_2 == 'tokens' else 1"
+                    ),
+                    group="_2_tokens_2",
                 ),
                 runtime.Knob(
                     "tile.b_segments_2",
@@ -6797,6 +6826,18 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.t_split_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.h_split_2)"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    group="_2_split_2",
                 ),
                 runtime.Knob(
                     "tile.r_looped_2",
@@ -6825,12 +6866,7 @@ DESCRIPTION = runtime.Description(
                         "fit(G, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
                         " (next_power_of_2(R) * next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
                         " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), G * N // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens_flat'"
-                        " else fit(G, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
-                        " (next_power_of_2(R) * next_power_of_2(D))) if config.variant_2 == 'tokens_row'"
-                        " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), G * N // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                        " else fit(G, 2 * gpu.tile // (tile.r_2 * tile.d_2)) if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'tokens_flat' else 1"
                     ),
                     alternatives=(
                         (
@@ -6840,18 +6876,109 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row_flat'"
                             " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), gpu.tile // 2 //"
                             " (tile.r_2 * tile.d_2), G * N // (2 * gpu.sms)))"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(G, min(min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2 //"
-                            " (next_power_of_2(R) * next_power_of_2(D)))) if config.variant_2 == 'tokens_row'"
-                            " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), gpu.tile // 2 //"
-                            " (tile.r_2 * tile.d_2), G * N // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
-                            " else 1 if config.variant_2 == 'segments'"
-                            " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), gpu.tile // 2 //"
-                            " (tile.r_2 * tile.d_2))) if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g2_tokens_row_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(G, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                        " (tile.t_tokens_row_2 * next_power_of_2(R) * next_power_of_2(D)))"
+                        " if config.variant_2 == 'tokens_row' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(G, min(min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.t_tokens_row_2 * next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (tile.t_tokens_row_2 * next_power_of_2(R) * next_power_of_2(D))))"
+                            " if config.variant_2 == 'tokens_row' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(G, 2 * (min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.t_tokens_row_2 * next_power_of_2(R) * next_power_of_2(D)))"
+                            " if min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.t_tokens_row_2 * next_power_of_2(R) * next_power_of_2(D)) > 1"
+                            " else min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.t_tokens_row_2 * next_power_of_2(R) * next_power_of_2(D)))"
+                            " if config.variant_2 == 'tokens_row' else 1"
+                        ),
+                    ),
+                    group="_2_tokens_row_2",
+                ),
+                runtime.Knob(
+                    "overlap_tokens_row_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_flat'"
+                        " else (('late' if cdiv(N, tile.t_tokens_row_2) * cdiv(G * R, tile.h_tokens_row_2) *"
+                        " tile.t_tokens_row_2 * tile.h_tokens_row_2 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t_tokens_row_2) * cdiv(G * R, tile.h_tokens_row_2) * tile.t_tokens_row_2 *"
+                        " tile.h_tokens_row_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'tokens_row' else 'none'"
+                    ),
+                    group="_2_tokens_row_2",
+                ),
+                runtime.Knob(
+                    "tile.d_tokens_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else fit(D, 2 * gpu.tile // tile.t_tokens_2)"
+                        " if config.variant_2 == 'tokens' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile // tile.t_tokens_2)"
+                            " if config.variant_2 == 'tokens' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(D, 16384 if D > 8192 else 2 * gpu.tile // tile.t_tokens_2)"
+                            " if config.variant_2 == 'tokens' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(D, 32768 if D > 8192 else 2 * gpu.tile // tile.t_tokens_2)"
+                            " if config.variant_2 == 'tokens' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(2 * gpu.tile // tile.t_tokens_2, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.t_tokens_2) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // tile.t_tokens_2)) else 2 * gpu.tile // tile.t_tokens_2)"
+                            " if config.variant_2 == 'tokens' else 1"
+                        ),
+                    ),
+                    group="_2_tokens_2",
+                ),
+                runtime.Knob(
+                    "overlap_tokens_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_flat' else 'none' if config.variant_2 == 'tokens_row'"
+                        " else (('late' if cdiv(N, tile.t_tokens_2) * cdiv(G * R, tile.h_tokens_2) * tile.t_tokens_2 *"
+                        " tile.h_tokens_2 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t_tokens_2) * cdiv(G * R, tile.h_tokens_2) * tile.t_tokens_2 *"
+                        " tile.h_tokens_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'tokens' else 'none'"
+                    ),
+                    group="_2_tokens_2",
                 ),
                 runtime.Knob(
                     "tile.h_segments_2",
@@ -6910,6 +7037,59 @@ DESCRIPTION = runtime.Description(
                     group="_2_segments_2",
                 ),
                 runtime.Knob(
+                    "split.t_split_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, tile.t_split_2),"
+                        " max(4 * gpu.sms // max(cdiv(G * R, tile.h_split_2) * (B + 1), 1), 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, tile.t_split_2), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(G * R, tile.h_split_2) * (B + 1), 1), 1))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2_split_2",
+                ),
+                runtime.Knob(
+                    "tile.d_split_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else fit(D, 2 * gpu.tile // tile.t_split_2)"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile // tile.t_split_2)"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(D, min(2 * gpu.tile // tile.t_split_2, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.t_split_2) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // tile.t_split_2)) else 2 * gpu.tile // tile.t_split_2)"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2_split_2",
+                ),
+                runtime.Knob(
                     "tile.t_looped_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
@@ -6949,14 +7129,10 @@ DESCRIPTION = runtime.Description(
                         " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)))"
                         " if config.variant_2 == 'tokens_row_flat'"
                         " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) //"
-                        " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
-                        " if config.variant_2 == 'tokens_row'"
-                        " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
-                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.h_2)"
-                        " if config.variant_2 == 'split' else"
-                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
                         " max(next_power_of_2(G * R), next_power_of_2(G) * next_power_of_2(R) * next_power_of_2(D)))"
                         " if config.variant_2 == 'row' else 1"
                     ),
@@ -6968,13 +7144,9 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row_flat'"
                             " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), gpu.tile // 2 //"
                             " (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) // (2 * gpu.sms)))"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
-                            " if config.variant_2 == 'tokens_row'"
-                            " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.h_2)"
-                            " if config.variant_2 == 'split'"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split'"
                             " else fit(cdiv(N, max(B + 1 - 1, 1)),"
                             " min(2 * gpu.tile // max(next_power_of_2(G * R), next_power_of_2(G) * next_power_of_2(R)"
                             " * next_power_of_2(D)), gpu.tile // 2 //"
@@ -6991,13 +7163,9 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row_flat'"
                             " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), gpu.tile // 2 //"
                             " (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) // (2 * gpu.sms)))"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
-                            " if config.variant_2 == 'tokens_row'"
-                            " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.h_2)"
-                            " if config.variant_2 == 'split'"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split'"
                             " else fit(cdiv(N, max(B + 1 - 1, 1)),"
                             " min(2 * gpu.tile // max(next_power_of_2(G * R), next_power_of_2(G) * next_power_of_2(R)"
                             " * next_power_of_2(D)), gpu.tile // 2 //"
@@ -7006,6 +7174,35 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "warps_tokens_row_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                        " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row' else 1"
+                    ),
+                    group="_2_tokens_row_2",
+                ),
+                runtime.Knob(
+                    "tile.r_tokens_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(R, 2 * gpu.tile // (tile.t_tokens_2 * tile.d_tokens_2))"
+                        " if config.variant_2 == 'tokens' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(R, min(2 * gpu.tile // (tile.t_tokens_2 * tile.d_tokens_2), gpu.tile // 2 //"
+                            " (tile.t_tokens_2 * tile.d_tokens_2))) if config.variant_2 == 'tokens' else 1"
+                        ),
+                    ),
+                    group="_2_tokens_2",
                 ),
                 runtime.Knob(
                     "tile.t_segments_2",
@@ -7028,6 +7225,51 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "overlap_split_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_flat' else 'none' if config.variant_2 == 'tokens_row'"
+                        " else 'none' if config.variant_2 == 'tokens' else 'none'"
+                        " if config.variant_2 == 'segments'"
+                        " else (('late' if (cdiv(G * R, tile.h_split_2) * (B + 1) * split.t_split_2 * tile.t_split_2 *"
+                        " tile.h_split_2 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_split_2), split.t_split_2) > 2)"
+                        " and cdiv(G * R, tile.h_split_2) * (B + 1) * split.t_split_2 * tile.t_split_2 *"
+                        " tile.h_split_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'split' else 'none'"
+                    ),
+                    group="_2_split_2",
+                ),
+                runtime.Knob(
+                    "tile.r_split_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(R, 2 * gpu.tile // (tile.t_split_2 * tile.d_split_2))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(R, min(2 * gpu.tile // (tile.t_split_2 * tile.d_split_2), gpu.tile // 2 //"
+                            " (tile.t_split_2 * tile.d_split_2))) if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(R, 4 * (2 * gpu.tile // (tile.t_split_2 * tile.d_split_2)))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2_split_2",
                 ),
                 runtime.Knob(
                     "tile.g2_looped_2",
@@ -7078,21 +7320,17 @@ DESCRIPTION = runtime.Description(
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
                         " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'segments'"
-                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms // max(cdiv(G * R, tile.h_2) * (B + 1), 1), 1))"
-                        " if config.variant_2 == 'split' else"
-                        " fit(cdiv(N, tile.t_2), max((1 if next_power_of_2(G * R) * next_power_of_2(G) *"
-                        " next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B + 1, 1), 1))"
-                        " if config.variant_2 == 'row' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, tile.t_2), max((1"
+                        " if next_power_of_2(G * R) * next_power_of_2(G) * next_power_of_2(D) * next_power_of_2(R) >="
+                        " 8192 else 2) * gpu.sms // max(B + 1, 1), 1)) if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
                             " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
                             " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                            " else fit(cdiv(N, tile.t_2), 4 *"
-                            " max(4 * gpu.sms // max(cdiv(G * R, tile.h_2) * (B + 1), 1), 1))"
-                            " if config.variant_2 == 'split'"
+                            " else 1 if config.variant_2 == 'split'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
                             " max((1 if next_power_of_2(G * R) * next_power_of_2(G) * next_power_of_2(D) *"
                             " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B + 1, 1), 1))"
@@ -7110,14 +7348,9 @@ DESCRIPTION = runtime.Description(
                         " if config.variant_2 == 'tokens_row_flat'"
                         " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
                         " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
-                        " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
-                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                        " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
-                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
-                        " if config.variant_2 == 'split' else"
-                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split'"
+                        " else (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
                         " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
                         " if config.variant_2 == 'row' else 1"
                     ),
@@ -7128,13 +7361,9 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row_flat'"
                             " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
                             " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
-                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
-                            " else fit(16, max(launch.elements_tokens_2 // 512,"
-                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens' else 1"
-                            " if config.variant_2 == 'segments' else fit(32, launch.elements_split_2 // 1024)"
-                            " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
-                            " if config.variant_2 == 'row' else 1"
+                            " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else 1 if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_row_2 // 1024) if config.variant_2 == 'row' else 1"
                         ),
                     ),
                     group="_2",
@@ -7151,28 +7380,31 @@ DESCRIPTION = runtime.Description(
                         " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                         " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1) > 1 else 3"
                         " if launch.elements_tokens_flat_2 <= 2730 else 1) if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row'"
-                        " else (1 if (16 // min(4, bytes_of(U))"
-                        " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                        " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                        " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
-                        " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
-                        " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
-                        " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
-                        " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
-                        " and (stride2.dg if want_dg else 0) >= 0"
-                        " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
-                        " (16 // min(4, bytes_of(U)))) and"
-                        " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
-                        " and (stride2.dbeta if want_dbeta else 0) >= 0"
-                        " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3"
-                        " % (16 // min(4, bytes_of(U)))) else 1) > 1 else 3 if launch.elements_tokens_2 <= 2730"
-                        " else 1) if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
-                        " else (3 if launch.elements_split_2 <= 2730 else 1) if config.variant_2 == 'split'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split'"
                         " else (3 if launch.elements_row_2 <= 1638 else 1) if config.variant_2 == 'row' else 1"
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g2_tokens_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(G, min(2 * gpu.tile // (tile.t_tokens_2 * tile.r_tokens_2 * tile.d_tokens_2), G *"
+                        " cdiv(N, tile.t_tokens_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(G, min(2 * gpu.tile // (tile.t_tokens_2 * tile.r_tokens_2 * tile.d_tokens_2),"
+                            " gpu.tile // 2 // (tile.t_tokens_2 * tile.r_tokens_2 * tile.d_tokens_2), G *"
+                            " cdiv(N, tile.t_tokens_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens' else 1"
+                        ),
+                    ),
+                    group="_2_tokens_2",
                 ),
                 runtime.Knob(
                     "tile.g2_segments_2",
@@ -7184,6 +7416,28 @@ DESCRIPTION = runtime.Description(
                         " tile.d_segments_2)) if config.variant_2 == 'segments' else 1"
                     ),
                     group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.g2_split_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(G, min(2 * gpu.tile // (tile.t_split_2 * tile.r_split_2 * tile.d_split_2), G *"
+                        " (B + 1) // (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(G, min(2 * gpu.tile // (tile.t_split_2 * tile.r_split_2 * tile.d_split_2),"
+                            " gpu.tile // 2 // (tile.t_split_2 * tile.r_split_2 * tile.d_split_2), G * (B + 1) //"
+                            " (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2_split_2",
                 ),
                 runtime.Knob(
                     "warps_looped_2",
@@ -7246,19 +7500,11 @@ DESCRIPTION = runtime.Description(
                         " if gpu.pdl else 'none') if config.variant_2 == 'tokens_row_flat'"
                         " else (('late' if cdiv(N * G * R, tile.t_h_2) * tile.t_h_2 > 16384 * gpu.sms"
                         " and cdiv(N * G * R, tile.t_h_2) * tile.t_h_2 <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
-                        " else (('late' if cdiv(N, tile.t_2) * cdiv(G * R, tile.h_2) * tile.t_2 * tile.h_2 > 16384 *"
-                        " gpu.sms and cdiv(N, tile.t_2) * cdiv(G * R, tile.h_2) * tile.t_2 * tile.h_2 <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens_row'"
-                        " else (('late' if cdiv(N, tile.t_2) * cdiv(G * R, tile.h_2) * tile.t_2 * tile.h_2 > 16384 *"
-                        " gpu.sms and cdiv(N, tile.t_2) * cdiv(G * R, tile.h_2) * tile.t_2 * tile.h_2 <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens'"
-                        " else 'none' if config.variant_2 == 'segments'"
-                        " else (('late' if (cdiv(G * R, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 > 16384"
-                        " * gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
-                        " and cdiv(G * R, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'split'"
-                        " else (('late' if ((B + 1) * split.t_2 *"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_row' else 'none' if config.variant_2 == 'tokens'"
+                        " else 'none' if config.variant_2 == 'segments' else 'none'"
+                        " if config.variant_2 == 'split' else"
+                        " (('late' if ((B + 1) * split.t_2 *"
                         " max(tile.t_2 * cdiv(max(G * R, 1),"
                         " cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024 and divides(64, G * R)"
                         " else 4) if next_power_of_2(G * R) >= 128 else next_power_of_2(G * R)) *"
@@ -7283,6 +7529,44 @@ DESCRIPTION = runtime.Description(
                         " if gpu.pdl else 'none') if config.variant_2 == 'row' else 'none'"
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "warps_tokens_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens' else 1"
+                    ),
+                    group="_2_tokens_2",
+                ),
+                runtime.Knob(
+                    "stages_tokens_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else (1 if (16 // min(4, bytes_of(U))"
+                        " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                        " and tile.h_tokens_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                        " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                        " and aligned.g > 0 and stride2.g >= 0"
+                        " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                        " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                        " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                        " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                        " (16 // min(4, bytes_of(U)))) and"
+                        " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                        " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                        " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3"
+                        " % (16 // min(4, bytes_of(U)))) else 1) > 1 else 3 if launch.elements_tokens_2 <= 2730"
+                        " else 1) if config.variant_2 == 'tokens' else 1"
+                    ),
+                    group="_2_tokens_2",
                 ),
                 runtime.Knob(
                     "warps_segments_2",
@@ -7313,6 +7597,38 @@ DESCRIPTION = runtime.Description(
                         " else 'none'"
                     ),
                     group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "warps_split_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2_split_2",
+                ),
+                runtime.Knob(
+                    "stages_split_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else (3 if launch.elements_split_2 <= 2730 else 1)"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    group="_2_split_2",
                 ),
             ),
             estimate=(
@@ -7489,17 +7805,17 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part1_tokens_row_2, 1.0), 0.0) +"
                 " estimate.part44_tokens_row_2 + estimate.part45_tokens_row_2 + estimate.part44_tokens_row_2 +"
                 " estimate.part45_tokens_row_2 + (0.0 + (estimate.part45_tokens_row_2 if want_dq else 0.0) +"
-                " (estimate.part45_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part72_tokens_row_2,"
-                " estimate.part87_tokens_row_2, (estimate.part88_tokens_row_2 *"
+                " (estimate.part45_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part69_tokens_row_2,"
+                " estimate.part84_tokens_row_2, (estimate.part85_tokens_row_2 *"
                 " (estimate.part40_tokens_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part62_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part60_tokens_row_2)) * 1.0 + log2(float(estimate.part60_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part62_tokens_row_2)) * 1.0 + log2(float(estimate.part60_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part60_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part86_tokens_row_2 * estimate.part41_tokens_row_2 + estimate.part71_tokens_row_2) +"
-                " max(estimate.part88_tokens_row_2 * estimate.part40_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part89_tokens_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part72_tokens_row_2 + estimate.part87_tokens_row_2 + estimate.part89_tokens_row_2)"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part59_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part57_tokens_row_2)) * 1.0 + log2(float(estimate.part57_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part59_tokens_row_2)) * 1.0 + log2(float(estimate.part57_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part57_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part83_tokens_row_2 * estimate.part41_tokens_row_2 + estimate.part68_tokens_row_2) +"
+                " max(estimate.part85_tokens_row_2 * estimate.part40_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part86_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part69_tokens_row_2 + estimate.part84_tokens_row_2 + estimate.part86_tokens_row_2)"
                 " if want_dq or want_dk else 0.0) if config.variant_2 == 'tokens_row'"
                 " else 0.0 + (estimate.part0_tokens_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_2 + estimate.part4_tokens_2 +"
@@ -7514,20 +7830,20 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_not_overlapped * (estimate.part26_tokens_2 + estimate.part38_tokens_2 +"
                 " estimate.part42_tokens_2) if want_dg or want_dbeta else 0.0) +"
                 " (estimate.part0_tokens_2 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part70_tokens_2 + estimate.part70_tokens_2 + estimate.part72_tokens_2 +"
-                " estimate.part72_tokens_2 + estimate.part1_tokens_2 *"
+                " (0.0 + estimate.part68_tokens_2 + estimate.part68_tokens_2 + estimate.part70_tokens_2 +"
+                " estimate.part70_tokens_2 + estimate.part1_tokens_2 *"
                 " max(1.0 - estimate.part3_tokens_2 / max(estimate.part1_tokens_2, 1.0), 0.0) +"
-                " (0.0 + (estimate.part71_tokens_2 if want_dq else 0.0) +"
-                " (estimate.part71_tokens_2 if want_dk else 0.0))) / rate.memory, estimate.part78_tokens_2,"
-                " estimate.part95_tokens_2, (estimate.part96_tokens_2 *"
-                " (estimate.part99_tokens_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part100_tokens_2 + 0.0 + estimate.part100_tokens_2 + 1.0 *"
-                " (0.0 + log2(float(estimate.part49_tokens_2)) * 1.0 + log2(float(estimate.part49_tokens_2)) * 1.0 +"
-                " log2(float(estimate.part49_tokens_2)) * 1.0 + log2(float(estimate.part49_tokens_2)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part94_tokens_2 * estimate.part41_tokens_2 +"
-                " estimate.part77_tokens_2) + max(estimate.part96_tokens_2 * estimate.part99_tokens_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part101_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part78_tokens_2 + estimate.part95_tokens_2 + estimate.part101_tokens_2) if want_dq"
+                " (0.0 + (estimate.part69_tokens_2 if want_dq else 0.0) +"
+                " (estimate.part69_tokens_2 if want_dk else 0.0))) / rate.memory, estimate.part76_tokens_2,"
+                " estimate.part93_tokens_2, (estimate.part94_tokens_2 *"
+                " (estimate.part97_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part98_tokens_2 + 0.0 + estimate.part98_tokens_2 + 1.0 *"
+                " (0.0 + log2(float(estimate.part48_tokens_2)) * 1.0 + log2(float(estimate.part48_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part48_tokens_2)) * 1.0 + log2(float(estimate.part48_tokens_2)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part92_tokens_2 * estimate.part41_tokens_2 +"
+                " estimate.part75_tokens_2) + max(estimate.part94_tokens_2 * estimate.part97_tokens_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part99_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part76_tokens_2 + estimate.part93_tokens_2 + estimate.part99_tokens_2) if want_dq"
                 " or want_dk else 0.0) if config.variant_2 == 'tokens'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_segments_2)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
@@ -7560,20 +7876,20 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_queueing) / rate.clock, estimate.part41_split_2) + fitted.nest_not_overlapped *"
                 " (estimate.part24_split_2 + estimate.part35_split_2 + estimate.part41_split_2) if want_dg"
                 " or want_dbeta else 0.0) + (estimate.part0_split_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part69_split_2 + estimate.part69_split_2 +"
-                " estimate.part71_split_2 + estimate.part71_split_2 +"
-                " (0.0 + (estimate.part70_split_2 if want_dq else 0.0) +"
-                " (estimate.part70_split_2 if want_dk else 0.0))) / rate.memory, estimate.part80_split_2,"
-                " estimate.part97_split_2, (estimate.part98_split_2 *"
-                " (estimate.part100_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part77_split_2 * estimate.part101_split_2 + float(estimate.part72_split_2) *"
-                " (estimate.part101_split_2 + log2(float(estimate.part48_split_2)) * 1.0 +"
-                " log2(float(estimate.part48_split_2)) * 1.0 + log2(float(estimate.part48_split_2)) * 1.0 +"
-                " log2(float(estimate.part48_split_2)) * 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part96_split_2 * estimate.part40_split_2 + estimate.part79_split_2) +"
-                " max(estimate.part98_split_2 * estimate.part100_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part102_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part80_split_2 + estimate.part97_split_2 + estimate.part102_split_2) if want_dq"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part67_split_2 + estimate.part67_split_2 +"
+                " estimate.part69_split_2 + estimate.part69_split_2 +"
+                " (0.0 + (estimate.part68_split_2 if want_dq else 0.0) +"
+                " (estimate.part68_split_2 if want_dk else 0.0))) / rate.memory, estimate.part78_split_2,"
+                " estimate.part95_split_2, (estimate.part96_split_2 *"
+                " (estimate.part98_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part75_split_2 * estimate.part99_split_2 + float(estimate.part70_split_2) *"
+                " (estimate.part99_split_2 + log2(float(estimate.part47_split_2)) * 1.0 +"
+                " log2(float(estimate.part47_split_2)) * 1.0 + log2(float(estimate.part47_split_2)) * 1.0 +"
+                " log2(float(estimate.part47_split_2)) * 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part94_split_2 * estimate.part40_split_2 + estimate.part77_split_2) +"
+                " max(estimate.part96_split_2 * estimate.part98_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part100_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part78_split_2 + estimate.part95_split_2 + estimate.part100_split_2) if want_dq"
                 " or want_dk else 0.0) if config.variant_2 == 'split'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 + float(estimate.part0_row_2 * 4) +"
@@ -9289,14 +9605,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.elements_tokens_row_2",
                     (
-                        "max(tile.t_2 * tile.h_2, fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
-                        " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D))) * tile.g2_2 * next_power_of_2(R) *"
-                        " next_power_of_2(D))"
+                        "max(tile.t_tokens_row_2 * tile.h_tokens_row_2, tile.t_tokens_row_2 * tile.g2_tokens_row_2 *"
+                        " next_power_of_2(R) * next_power_of_2(D))"
                     ),
                 ),
                 (
                     "estimate.part0_tokens_row_2",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_tokens_row_2)) / rate.clock",
                 ),
                 ("estimate.part1_tokens_row_2", "float(min(1, B + 1) * 4)"),
                 ("estimate.part2_tokens_row_2", "min(G * R * N, N * G * R)"),
@@ -9304,7 +9619,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3_tokens_row_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                        " (fitted.nest_l2_bypassed if config.cache_tokens_row_2 == 'bypass' else 1.0)"
                     ),
                 ),
                 (
@@ -9320,9 +9635,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part6_tokens_row_2",
                     (
                         "estimate.part5_tokens_row_2 if gcd(16, G * R, stride2.readout_3) <"
-                        " estimate.part5_tokens_row_2 and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
-                        " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
-                        " and aligned.g > 0 and stride2.g >= 0"
+                        " estimate.part5_tokens_row_2 and tile.h_tokens_row_2 >= 512 and G * R > 0"
+                        " and stride1.readout_3 == 1 and aligned.readout_3 > 0 and stride2.readout_3 >= 0"
+                        " and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
                         " and stride2.g % estimate.part5_tokens_row_2 == stride2.readout_3 %"
                         " estimate.part5_tokens_row_2 and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                         " and stride2.readout_4 >= 0 and stride2.readout_4 % estimate.part5_tokens_row_2 =="
@@ -9339,7 +9654,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part7_tokens_row_2",
-                    "tiles(N, tile.t_2) * tiles(G * R + (estimate.part6_tokens_row_2 - 1), tile.h_2)",
+                    (
+                        "tiles(N, tile.t_tokens_row_2) * tiles(G * R + (estimate.part6_tokens_row_2 - 1),"
+                        " tile.h_tokens_row_2)"
+                    ),
                 ),
                 (
                     "estimate.part8_tokens_row_2",
@@ -9349,8 +9667,11 @@ DESCRIPTION = runtime.Description(
                         " / 1.0"
                     ),
                 ),
-                ("estimate.part9_tokens_row_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
-                ("estimate.part10_tokens_row_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part9_tokens_row_2",
+                    "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_tokens_row_2))",
+                ),
+                ("estimate.part10_tokens_row_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_tokens_row_2))"),
                 (
                     "estimate.part11_tokens_row_2",
                     "1.0 * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2 * 4.0",
@@ -9376,31 +9697,32 @@ DESCRIPTION = runtime.Description(
                     "estimate.part15_tokens_row_2",
                     (
                         "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride1.readout_3, N) < 16"
-                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part13_tokens_row_2 if estimate.part14_tokens_row_2 < 16"
-                        " else estimate.part14_tokens_row_2, 16, 4) if stride1.readout_3 == 1 else 1, tile.h_2),"
-                        " min(estimate.part6_tokens_row_2, 4))"
+                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part13_tokens_row_2"
+                        " if estimate.part14_tokens_row_2 < 16 else estimate.part14_tokens_row_2, 16, 4)"
+                        " if stride1.readout_3 == 1 else 1, tile.h_tokens_row_2), min(estimate.part6_tokens_row_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part16_tokens_row_2",
                     (
-                        "max(min(estimate.part15_tokens_row_2, tile.t_2 * tile.h_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part15_tokens_row_2, tile.t_tokens_row_2 * tile.h_tokens_row_2 //"
+                        " (config.warps_tokens_row_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part17_tokens_row_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part16_tokens_row_2, tile.h_2)))"
+                        "cdiv(tile.t_tokens_row_2, min(tile.t_tokens_row_2,"
+                        " cdiv(config.warps_tokens_row_2 * gpu.warp_size * estimate.part16_tokens_row_2,"
+                        " tile.h_tokens_row_2)))"
                     ),
                 ),
                 (
                     "estimate.part18_tokens_row_2",
                     (
-                        "cdiv(tile.h_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.h_2, estimate.part16_tokens_row_2))) * estimate.part17_tokens_row_2"
+                        "cdiv(tile.h_tokens_row_2, min(config.warps_tokens_row_2 * gpu.warp_size,"
+                        " cdiv(tile.h_tokens_row_2, estimate.part16_tokens_row_2))) * estimate.part17_tokens_row_2"
                     ),
                 ),
                 ("estimate.part19_tokens_row_2", "gcd(16, stride2.g, G * R)"),
@@ -9408,9 +9730,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part20_tokens_row_2",
                     (
                         "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride1.g, N) < 16"
-                        " else gcd(16, stride1.g, N), 16, 4) if stride2.g == 1 else 1, tile.t_2),"
+                        " else gcd(16, stride1.g, N), 16, 4) if stride2.g == 1 else 1, tile.t_tokens_row_2),"
                         " min(min(estimate.part13_tokens_row_2 if estimate.part19_tokens_row_2 < 16"
-                        " else estimate.part19_tokens_row_2, 16, 4) if stride1.g == 1 else 1, tile.h_2),"
+                        " else estimate.part19_tokens_row_2, 16, 4) if stride1.g == 1 else 1, tile.h_tokens_row_2),"
                         " min(estimate.part6_tokens_row_2, 4))"
                     ),
                 ),
@@ -9419,10 +9741,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22_tokens_row_2",
                     (
                         "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride1.readout_4, N) < 16"
-                        " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part13_tokens_row_2 if estimate.part21_tokens_row_2 < 16"
-                        " else estimate.part21_tokens_row_2, 16, 4) if stride1.readout_4 == 1 else 1, tile.h_2),"
-                        " min(estimate.part6_tokens_row_2, 4))"
+                        " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part13_tokens_row_2"
+                        " if estimate.part21_tokens_row_2 < 16 else estimate.part21_tokens_row_2, 16, 4)"
+                        " if stride1.readout_4 == 1 else 1, tile.h_tokens_row_2), min(estimate.part6_tokens_row_2, 4))"
                     ),
                 ),
                 (
@@ -9438,7 +9760,7 @@ DESCRIPTION = runtime.Description(
                         " float(max(1, estimate.part18_tokens_row_2))) + 1.0"
                     ),
                 ),
-                ("estimate.part24_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part24_tokens_row_2", "rate.registers / float(config.warps_tokens_row_2 * gpu.warp_size)"),
                 (
                     "estimate.part25_tokens_row_2",
                     (
@@ -9468,7 +9790,7 @@ DESCRIPTION = runtime.Description(
                         " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
                         " fitted.nest_spill_bytes * ((estimate.part23_tokens_row_2 -"
                         " min(min(estimate.part23_tokens_row_2, 255.0), estimate.part24_tokens_row_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " float(config.warps_tokens_row_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -9483,7 +9805,10 @@ DESCRIPTION = runtime.Description(
                         " if estimate.part6_tokens_row_2 > 1 else 0.0"
                     ),
                 ),
-                ("estimate.part29_tokens_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part29_tokens_row_2",
+                    "cdiv(tile.h_tokens_row_2 * tile.t_tokens_row_2, config.warps_tokens_row_2 * gpu.warp_size)",
+                ),
                 (
                     "estimate.part30_tokens_row_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_tokens_row_2)",
@@ -9494,9 +9819,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33_tokens_row_2",
                     (
                         "max(min(min(estimate.part13_tokens_row_2 if estimate.part31_tokens_row_2 < 16"
-                        " else estimate.part31_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " else estimate.part31_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_tokens_row_2),"
                         " min(min(estimate.part13_tokens_row_2 if estimate.part32_tokens_row_2 < 16"
-                        " else estimate.part32_tokens_row_2, 16, 4) if stride1.dg == 1 else 1, tile.h_2),"
+                        " else estimate.part32_tokens_row_2, 16, 4) if stride1.dg == 1 else 1, tile.h_tokens_row_2),"
                         " min(estimate.part6_tokens_row_2, 4))"
                     ),
                 ),
@@ -9507,10 +9832,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(estimate.part13_tokens_row_2 if estimate.part34_tokens_row_2 < 16"
                         " else estimate.part34_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(estimate.part13_tokens_row_2"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part13_tokens_row_2"
                         " if estimate.part35_tokens_row_2 < 16"
                         " else estimate.part35_tokens_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.h_2), min(estimate.part6_tokens_row_2, 16 // bytes_of(U)))"
+                        " else 1, tile.h_tokens_row_2), min(estimate.part6_tokens_row_2, 16 // bytes_of(U)))"
                     ),
                 ),
                 (
@@ -9544,8 +9869,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part38_tokens_row_2",
                     (
-                        "float(cdiv(estimate.part7_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part37_tokens_row_2 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part7_tokens_row_2, gpu.sms) * config.warps_tokens_row_2 * gpu.warp_size)"
+                        " * estimate.part37_tokens_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
@@ -9554,13 +9879,16 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part7_tokens_row_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
                         " min(min(estimate.part23_tokens_row_2, 255.0), estimate.part24_tokens_row_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " float(config.warps_tokens_row_2 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part11_tokens_row_2 + estimate.part11_tokens_row_2 +"
                         " estimate.part11_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part40_tokens_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part41_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part41_tokens_row_2",
+                    "max(float(config.warps_tokens_row_2) / 4.0, fitted.nest_instruction_latency)",
+                ),
                 (
                     "estimate.part42_tokens_row_2",
                     "float(estimate.part7_tokens_row_2) * fitted.nest_dispatch / rate.clock",
@@ -9574,38 +9902,29 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part45_tokens_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
-                ("estimate.part46_tokens_row_2", "tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)"),
+                ("estimate.part46_tokens_row_2", "tiles(N, tile.t_tokens_row_2) * tiles(G, tile.g2_tokens_row_2)"),
+                ("estimate.part47_tokens_row_2", "1.0 * float(max(D, 1))"),
+                ("estimate.part48_tokens_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_tokens_row_2))"),
                 (
-                    "estimate.part47_tokens_row_2",
-                    "fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) // estimate.part46_tokens_row_2)",
-                ),
-                ("estimate.part48_tokens_row_2", "tiles(N, estimate.part47_tokens_row_2) * tiles(G, tile.g2_2)"),
-                ("estimate.part49_tokens_row_2", "1.0 * float(max(D, 1))"),
-                ("estimate.part50_tokens_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                (
-                    "estimate.part51_tokens_row_2",
-                    "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part47_tokens_row_2))",
-                ),
-                (
-                    "estimate.part52_tokens_row_2",
+                    "estimate.part49_tokens_row_2",
                     (
-                        "estimate.part49_tokens_row_2 * float(max(R, 1)) * estimate.part50_tokens_row_2 *"
-                        " estimate.part51_tokens_row_2 * 4.0"
+                        "estimate.part47_tokens_row_2 * float(max(R, 1)) * estimate.part48_tokens_row_2 *"
+                        " estimate.part10_tokens_row_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part53_tokens_row_2",
-                    "float(max(R, 1)) * (estimate.part50_tokens_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
+                    "estimate.part50_tokens_row_2",
+                    "float(max(R, 1)) * (estimate.part48_tokens_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
                 ),
                 (
-                    "estimate.part54_tokens_row_2",
+                    "estimate.part51_tokens_row_2",
                     (
-                        "estimate.part49_tokens_row_2 * estimate.part50_tokens_row_2 * estimate.part51_tokens_row_2 *"
+                        "estimate.part47_tokens_row_2 * estimate.part48_tokens_row_2 * estimate.part10_tokens_row_2 *"
                         " float(bytes_of(T))"
                     ),
                 ),
                 (
-                    "estimate.part55_tokens_row_2",
+                    "estimate.part52_tokens_row_2",
                     (
                         "gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q, stride3.readout_2,"
                         " stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
@@ -9613,365 +9932,366 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part56_tokens_row_2",
+                    "estimate.part53_tokens_row_2",
                     (
                         "max(0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
                         " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
                         " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part55_tokens_row_2 if estimate.part55_tokens_row_2 < 16 else 1, 1)"
+                        " else estimate.part52_tokens_row_2 if estimate.part52_tokens_row_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part57_tokens_row_2",
+                    "estimate.part54_tokens_row_2",
                     (
-                        "max(min(min(estimate.part56_tokens_row_2"
+                        "max(min(min(estimate.part53_tokens_row_2"
                         " if gcd(16, stride2.readout, stride1.readout, N) < 16"
                         " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
-                        " else 1, estimate.part47_tokens_row_2),"
-                        " min(min(estimate.part56_tokens_row_2"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part53_tokens_row_2"
                         " if gcd(16, stride3.readout, stride1.readout, R) < 16"
                         " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
                         " if stride2.readout == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part56_tokens_row_2"
+                        " min(min(estimate.part53_tokens_row_2"
                         " if gcd(16, stride3.readout, stride2.readout, D) < 16"
                         " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part58_tokens_row_2",
+                    "estimate.part55_tokens_row_2",
                     (
                         "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
                         " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
                     ),
                 ),
                 (
+                    "estimate.part56_tokens_row_2",
+                    (
+                        "max(min(estimate.part54_tokens_row_2, tile.t_tokens_row_2 * tile.g2_tokens_row_2 *"
+                        " next_power_of_2(R) * next_power_of_2(D) // (config.warps_tokens_row_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_row_2",
+                    (
+                        "min(config.warps_tokens_row_2 * gpu.warp_size,"
+                        " cdiv(next_power_of_2(D), estimate.part56_tokens_row_2))"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_row_2",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part55_tokens_row_2) * estimate.part55_tokens_row_2,"
+                        " estimate.part57_tokens_row_2)"
+                    ),
+                ),
+                (
                     "estimate.part59_tokens_row_2",
                     (
-                        "max(min(estimate.part57_tokens_row_2, estimate.part47_tokens_row_2 * tile.g2_2 *"
-                        " next_power_of_2(R) * next_power_of_2(D) // (config.warps_2 * gpu.warp_size)), 1)"
+                        "min(next_power_of_2(R), cdiv(config.warps_tokens_row_2 * gpu.warp_size *"
+                        " estimate.part56_tokens_row_2, next_power_of_2(D)))"
                     ),
                 ),
                 (
                     "estimate.part60_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part59_tokens_row_2))",
+                    (
+                        "cdiv(tile.g2_tokens_row_2, min(tile.g2_tokens_row_2,"
+                        " cdiv(config.warps_tokens_row_2 * gpu.warp_size * estimate.part56_tokens_row_2,"
+                        " next_power_of_2(R) * next_power_of_2(D))))"
+                    ),
                 ),
                 (
                     "estimate.part61_tokens_row_2",
                     (
-                        "cdiv(cdiv(max(D, 1), estimate.part58_tokens_row_2) * estimate.part58_tokens_row_2,"
-                        " estimate.part60_tokens_row_2)"
+                        "cdiv(tile.t_tokens_row_2, min(tile.t_tokens_row_2,"
+                        " cdiv(config.warps_tokens_row_2 * gpu.warp_size * estimate.part56_tokens_row_2,"
+                        " tile.g2_tokens_row_2 * next_power_of_2(R) * next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part62_tokens_row_2",
                     (
-                        "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size * estimate.part59_tokens_row_2,"
-                        " next_power_of_2(D)))"
+                        "estimate.part58_tokens_row_2 * cdiv(next_power_of_2(R), estimate.part59_tokens_row_2) *"
+                        " estimate.part60_tokens_row_2 * estimate.part61_tokens_row_2"
                     ),
                 ),
                 (
                     "estimate.part63_tokens_row_2",
                     (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part59_tokens_row_2, next_power_of_2(R) * next_power_of_2(D))))"
-                    ),
-                ),
-                (
-                    "estimate.part64_tokens_row_2",
-                    (
-                        "cdiv(estimate.part47_tokens_row_2,"
-                        " min(estimate.part47_tokens_row_2,"
-                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part59_tokens_row_2,"
-                        " estimate.part46_tokens_row_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part65_tokens_row_2",
-                    (
-                        "estimate.part61_tokens_row_2 * cdiv(next_power_of_2(R), estimate.part62_tokens_row_2) *"
-                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2"
-                    ),
-                ),
-                (
-                    "estimate.part66_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part56_tokens_row_2 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        "max(min(min(estimate.part53_tokens_row_2 if gcd(16, stride2.q, stride1.q, N) < 16"
                         " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, estimate.part47_tokens_row_2),"
-                        " min(min(estimate.part56_tokens_row_2 if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part53_tokens_row_2"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
                         " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part56_tokens_row_2"
+                        " else 1, tile.g2_tokens_row_2), min(min(estimate.part53_tokens_row_2"
                         " if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part67_tokens_row_2",
-                    "float(estimate.part61_tokens_row_2 * estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2)",
+                    "estimate.part64_tokens_row_2",
+                    "float(estimate.part58_tokens_row_2 * estimate.part60_tokens_row_2 * estimate.part61_tokens_row_2)",
                 ),
                 (
-                    "estimate.part68_tokens_row_2",
+                    "estimate.part65_tokens_row_2",
                     (
-                        "max(min(min(estimate.part56_tokens_row_2"
+                        "max(min(min(estimate.part53_tokens_row_2"
                         " if gcd(16, stride2.readout_2, stride1.readout_2, N) < 16"
                         " else gcd(16, stride2.readout_2, stride1.readout_2, N), 16, 4) if stride3.readout_2 == 1"
-                        " else 1, estimate.part47_tokens_row_2),"
-                        " min(min(estimate.part56_tokens_row_2"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part53_tokens_row_2"
                         " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
                         " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
                         " if stride2.readout_2 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part56_tokens_row_2"
+                        " min(min(estimate.part53_tokens_row_2"
                         " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
                         " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part69_tokens_row_2",
+                    "estimate.part66_tokens_row_2",
                     (
-                        "max(min(min(estimate.part56_tokens_row_2 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        "max(min(min(estimate.part53_tokens_row_2 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, estimate.part47_tokens_row_2),"
-                        " min(min(estimate.part56_tokens_row_2 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part53_tokens_row_2"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
                         " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part56_tokens_row_2"
+                        " else 1, tile.g2_tokens_row_2), min(min(estimate.part53_tokens_row_2"
                         " if gcd(16, stride3.k, stride2.k, D) < 16"
                         " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part70_tokens_row_2",
+                    "estimate.part67_tokens_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part57_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65_tokens_row_2) +"
+                        " (1.0 if estimate.part54_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part62_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part63_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part64_tokens_row_2 +"
+                        " (1.0 if estimate.part65_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part62_tokens_row_2) +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part66_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part67_tokens_row_2 +"
-                        " (1.0 if estimate.part68_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65_tokens_row_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part69_tokens_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part67_tokens_row_2 + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part65_tokens_row_2,"
-                        " estimate.part61_tokens_row_2 * estimate.part63_tokens_row_2 *"
-                        " estimate.part64_tokens_row_2))) + 1.0"
+                        " else fitted.nest_scalar_registers) * estimate.part64_tokens_row_2 + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part62_tokens_row_2,"
+                        " estimate.part58_tokens_row_2 * estimate.part60_tokens_row_2 *"
+                        " estimate.part61_tokens_row_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_row_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part8_tokens_row_2 + estimate.part49_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part50_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.readout)"
+                        " else 1.0) if stride2.readout == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.q == 1 else 1.0), estimate.part48_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part48_tokens_row_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part48_tokens_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part49_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part10_tokens_row_2 if stride3.readout_2 == 1 else 1.0),"
+                        " estimate.part50_tokens_row_2 * (estimate.part10_tokens_row_2"
+                        " if estimate.part50_tokens_row_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.k == 1 else 1.0), estimate.part48_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part48_tokens_row_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part48_tokens_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part51_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part48_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part48_tokens_row_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part48_tokens_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part51_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part48_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part48_tokens_row_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part48_tokens_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part67_tokens_row_2 -"
+                        " min(min(estimate.part67_tokens_row_2, 255.0), estimate.part24_tokens_row_2)) *"
+                        " float(config.warps_tokens_row_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_row_2",
+                    "float(cdiv(estimate.part46_tokens_row_2, gpu.sms)) * estimate.part68_tokens_row_2 / rate.clock",
+                ),
+                (
+                    "estimate.part70_tokens_row_2",
+                    (
+                        "cdiv(next_power_of_2(D) * tile.g2_tokens_row_2 * tile.t_tokens_row_2,"
+                        " config.warps_tokens_row_2 * gpu.warp_size)"
                     ),
                 ),
                 (
                     "estimate.part71_tokens_row_2",
-                    (
-                        "(0.0 + 1.0 * (estimate.part8_tokens_row_2 + estimate.part52_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part53_tokens_row_2 *"
-                        " (estimate.part51_tokens_row_2 if estimate.part53_tokens_row_2 >= float(stride3.readout)"
-                        " else 1.0) if stride2.readout == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part54_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
-                        " if stride3.q == 1 else 1.0), estimate.part50_tokens_row_2 *"
-                        " (estimate.part51_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part50_tokens_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part52_tokens_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part51_tokens_row_2 if stride3.readout_2 == 1 else 1.0),"
-                        " estimate.part53_tokens_row_2 * (estimate.part51_tokens_row_2"
-                        " if estimate.part53_tokens_row_2 >= float(stride3.readout_2) else 1.0)"
-                        " if stride2.readout_2 == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part54_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
-                        " if stride3.k == 1 else 1.0), estimate.part50_tokens_row_2 *"
-                        " (estimate.part51_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part50_tokens_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part54_tokens_row_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part50_tokens_row_2 *"
-                        " (estimate.part51_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part50_tokens_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part54_tokens_row_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part50_tokens_row_2 *"
-                        " (estimate.part51_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part50_tokens_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part70_tokens_row_2 -"
-                        " min(min(estimate.part70_tokens_row_2, 255.0), estimate.part24_tokens_row_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part72_tokens_row_2",
-                    "float(cdiv(estimate.part48_tokens_row_2, gpu.sms)) * estimate.part71_tokens_row_2 / rate.clock",
-                ),
-                (
-                    "estimate.part73_tokens_row_2",
-                    (
-                        "cdiv(next_power_of_2(D) * tile.g2_2 * estimate.part47_tokens_row_2, config.warps_2 *"
-                        " gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part74_tokens_row_2",
                     "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
-                    "estimate.part75_tokens_row_2",
+                    "estimate.part72_tokens_row_2",
                     "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
                 ),
                 (
-                    "estimate.part76_tokens_row_2",
+                    "estimate.part73_tokens_row_2",
                     "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
                 ),
                 (
-                    "estimate.part77_tokens_row_2",
+                    "estimate.part74_tokens_row_2",
                     (
-                        "max(min(min(estimate.part56_tokens_row_2 if estimate.part74_tokens_row_2 < 16"
-                        " else estimate.part74_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, estimate.part47_tokens_row_2),"
-                        " min(min(estimate.part56_tokens_row_2 if estimate.part75_tokens_row_2 < 16"
-                        " else estimate.part75_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part56_tokens_row_2"
-                        " if estimate.part76_tokens_row_2 < 16"
-                        " else estimate.part76_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        "max(min(min(estimate.part53_tokens_row_2 if estimate.part71_tokens_row_2 < 16"
+                        " else estimate.part71_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part53_tokens_row_2"
+                        " if estimate.part72_tokens_row_2 < 16"
+                        " else estimate.part72_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_tokens_row_2), min(min(estimate.part53_tokens_row_2"
+                        " if estimate.part73_tokens_row_2 < 16"
+                        " else estimate.part73_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part78_tokens_row_2",
+                    "estimate.part75_tokens_row_2",
                     "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
                 ),
                 (
-                    "estimate.part79_tokens_row_2",
+                    "estimate.part76_tokens_row_2",
                     "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
                 ),
                 (
-                    "estimate.part80_tokens_row_2",
+                    "estimate.part77_tokens_row_2",
                     "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
                 ),
                 (
-                    "estimate.part81_tokens_row_2",
+                    "estimate.part78_tokens_row_2",
                     (
-                        "max(min(min(estimate.part56_tokens_row_2 if estimate.part78_tokens_row_2 < 16"
-                        " else estimate.part78_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, estimate.part47_tokens_row_2),"
-                        " min(min(estimate.part56_tokens_row_2 if estimate.part79_tokens_row_2 < 16"
-                        " else estimate.part79_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part56_tokens_row_2"
-                        " if estimate.part80_tokens_row_2 < 16"
-                        " else estimate.part80_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        "max(min(min(estimate.part53_tokens_row_2 if estimate.part75_tokens_row_2 < 16"
+                        " else estimate.part75_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_tokens_row_2), min(min(estimate.part53_tokens_row_2"
+                        " if estimate.part76_tokens_row_2 < 16"
+                        " else estimate.part76_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_tokens_row_2), min(min(estimate.part53_tokens_row_2"
+                        " if estimate.part77_tokens_row_2 < 16"
+                        " else estimate.part77_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
+                    "estimate.part79_tokens_row_2",
+                    "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part56_tokens_row_2, next_power_of_2(D)))",
+                ),
+                (
+                    "estimate.part80_tokens_row_2",
+                    (
+                        "estimate.part64_tokens_row_2 * (fitted.nest_shuffle *"
+                        " log2(float(estimate.part79_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part59_tokens_row_2 > estimate.part79_tokens_row_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part81_tokens_row_2",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part56_tokens_row_2))",
+                ),
+                (
                     "estimate.part82_tokens_row_2",
-                    "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part59_tokens_row_2, next_power_of_2(D)))",
+                    (
+                        "float(estimate.part60_tokens_row_2 * estimate.part61_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part81_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part57_tokens_row_2 > estimate.part81_tokens_row_2"
+                        " else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part83_tokens_row_2",
                     (
-                        "estimate.part67_tokens_row_2 * (fitted.nest_shuffle *"
-                        " log2(float(estimate.part82_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part62_tokens_row_2 > estimate.part82_tokens_row_2"
-                        " else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part60_tokens_row_2 + estimate.part61_tokens_row_2 + 1 +"
+                        " estimate.part58_tokens_row_2 * estimate.part60_tokens_row_2 * estimate.part61_tokens_row_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part62_tokens_row_2 * 6 +"
+                        " cdiv(next_power_of_2(R), estimate.part59_tokens_row_2) * estimate.part60_tokens_row_2 +"
+                        " estimate.part60_tokens_row_2 * estimate.part61_tokens_row_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part27_tokens_row_2 + fitted.nest_access *"
+                        " float(cdiv(estimate.part62_tokens_row_2, estimate.part54_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58_tokens_row_2 * estimate.part60_tokens_row_2"
+                        " * estimate.part61_tokens_row_2, estimate.part63_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part63_tokens_row_2, estimate.part70_tokens_row_2) =="
+                        " estimate.part56_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part64_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part62_tokens_row_2,"
+                        " estimate.part65_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part65_tokens_row_2,"
+                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_tokens_row_2 * tile.t_tokens_row_2,"
+                        " config.warps_tokens_row_2 * gpu.warp_size)) == estimate.part56_tokens_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part62_tokens_row_2)))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part58_tokens_row_2 *"
+                        " estimate.part60_tokens_row_2 * estimate.part61_tokens_row_2, estimate.part66_tokens_row_2))"
+                        " + (0.0 if min(estimate.part66_tokens_row_2, estimate.part70_tokens_row_2) =="
+                        " estimate.part56_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part64_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part58_tokens_row_2 *"
+                        " estimate.part60_tokens_row_2 * estimate.part61_tokens_row_2, estimate.part74_tokens_row_2))"
+                        " + (0.0 if min(estimate.part74_tokens_row_2, estimate.part70_tokens_row_2) =="
+                        " estimate.part56_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part64_tokens_row_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part58_tokens_row_2 *"
+                        " estimate.part60_tokens_row_2 * estimate.part61_tokens_row_2, estimate.part78_tokens_row_2))"
+                        " + (0.0 if min(estimate.part78_tokens_row_2, estimate.part70_tokens_row_2) =="
+                        " estimate.part56_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part64_tokens_row_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part80_tokens_row_2 + estimate.part82_tokens_row_2 +"
+                        " estimate.part82_tokens_row_2 + estimate.part80_tokens_row_2 + estimate.part82_tokens_row_2 +"
+                        " estimate.part82_tokens_row_2) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part84_tokens_row_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part59_tokens_row_2))",
+                    (
+                        "float(cdiv(estimate.part46_tokens_row_2, gpu.sms) * config.warps_tokens_row_2 *"
+                        " gpu.warp_size) * estimate.part83_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
                 ),
                 (
                     "estimate.part85_tokens_row_2",
                     (
-                        "float(estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part84_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part60_tokens_row_2 > estimate.part84_tokens_row_2"
-                        " else 0.0)) * 1.0"
+                        "max(float(cdiv(estimate.part46_tokens_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part67_tokens_row_2, 255.0), estimate.part24_tokens_row_2), rate.threads) /"
+                        " float(config.warps_tokens_row_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part49_tokens_row_2 + estimate.part51_tokens_row_2 +"
+                        " estimate.part49_tokens_row_2 + estimate.part51_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part86_tokens_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part63_tokens_row_2 + estimate.part64_tokens_row_2 + 1 +"
-                        " estimate.part61_tokens_row_2 * estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2 *"
-                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
-                        " (4 if want_dk and normalise else 0)) + estimate.part65_tokens_row_2 * 6 +"
-                        " cdiv(next_power_of_2(R), estimate.part62_tokens_row_2) * estimate.part63_tokens_row_2 +"
-                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2 *"
-                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
-                        " (estimate.part27_tokens_row_2 + fitted.nest_access *"
-                        " float(cdiv(estimate.part65_tokens_row_2, estimate.part57_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2 * estimate.part63_tokens_row_2"
-                        " * estimate.part64_tokens_row_2, estimate.part66_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part66_tokens_row_2, estimate.part73_tokens_row_2) =="
-                        " estimate.part59_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part67_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2,"
-                        " estimate.part68_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part68_tokens_row_2,"
-                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * estimate.part47_tokens_row_2,"
-                        " config.warps_2 * gpu.warp_size)) == estimate.part59_tokens_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part65_tokens_row_2)))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2 *"
-                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2, estimate.part69_tokens_row_2))"
-                        " + (0.0 if min(estimate.part69_tokens_row_2, estimate.part73_tokens_row_2) =="
-                        " estimate.part59_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part67_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2 *"
-                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2, estimate.part77_tokens_row_2))"
-                        " + (0.0 if min(estimate.part77_tokens_row_2, estimate.part73_tokens_row_2) =="
-                        " estimate.part59_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part67_tokens_row_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2 *"
-                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2, estimate.part81_tokens_row_2))"
-                        " + (0.0 if min(estimate.part81_tokens_row_2, estimate.part73_tokens_row_2) =="
-                        " estimate.part59_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part67_tokens_row_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part83_tokens_row_2 + estimate.part85_tokens_row_2 +"
-                        " estimate.part85_tokens_row_2 + estimate.part83_tokens_row_2 + estimate.part85_tokens_row_2 +"
-                        " estimate.part85_tokens_row_2) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part87_tokens_row_2",
-                    (
-                        "float(cdiv(estimate.part48_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part86_tokens_row_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part88_tokens_row_2",
-                    (
-                        "max(float(cdiv(estimate.part48_tokens_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part70_tokens_row_2, 255.0), estimate.part24_tokens_row_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part52_tokens_row_2 + estimate.part54_tokens_row_2 +"
-                        " estimate.part52_tokens_row_2 + estimate.part54_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part89_tokens_row_2",
-                    "float(estimate.part48_tokens_row_2) * fitted.nest_dispatch / rate.clock",
+                    "float(estimate.part46_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 (
                     "launch.elements_tokens_2",
                     (
-                        "max(tile.t_2 * tile.h_2, fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N *"
-                        " cdiv(G, tile.g2_2) // (2 * gpu.sms))) * tile.g2_2 * tile.r_2 * tile.d_2)"
+                        "max(tile.t_tokens_2 * tile.h_tokens_2, tile.t_tokens_2 * tile.g2_tokens_2 * tile.r_tokens_2 *"
+                        " tile.d_tokens_2)"
                     ),
                 ),
                 (
                     "estimate.part0_tokens_2",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_tokens_2)) / rate.clock",
                 ),
                 ("estimate.part1_tokens_2", "float(min(1, B + 1) * 4)"),
                 ("estimate.part2_tokens_2", "min(G * R * N, N * G * R)"),
@@ -9979,7 +10299,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3_tokens_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                        " (fitted.nest_l2_bypassed if config.cache_tokens_2 == 'bypass' else 1.0)"
                     ),
                 ),
                 (
@@ -9994,8 +10314,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part6_tokens_2",
                     (
                         "estimate.part5_tokens_2 if gcd(16, G * R, stride2.readout_3) < estimate.part5_tokens_2"
-                        " and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                        " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                        " and tile.h_tokens_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                        " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                        " and aligned.g > 0 and stride2.g >= 0"
                         " and stride2.g % estimate.part5_tokens_2 == stride2.readout_3 % estimate.part5_tokens_2"
                         " and stride1.readout_4 == 1 and aligned.readout_4 > 0 and stride2.readout_4 >= 0"
                         " and stride2.readout_4 % estimate.part5_tokens_2 == stride2.readout_3 %"
@@ -10010,7 +10331,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part7_tokens_2",
-                    "tiles(N, tile.t_2) * tiles(G * R + (estimate.part6_tokens_2 - 1), tile.h_2)",
+                    "tiles(N, tile.t_tokens_2) * tiles(G * R + (estimate.part6_tokens_2 - 1), tile.h_tokens_2)",
                 ),
                 (
                     "estimate.part8_tokens_2",
@@ -10020,8 +10341,8 @@ DESCRIPTION = runtime.Description(
                         " 1.0"
                     ),
                 ),
-                ("estimate.part9_tokens_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
-                ("estimate.part10_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                ("estimate.part9_tokens_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_tokens_2))"),
+                ("estimate.part10_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_tokens_2))"),
                 ("estimate.part11_tokens_2", "1.0 * estimate.part9_tokens_2 * estimate.part10_tokens_2 * 4.0"),
                 (
                     "estimate.part12_tokens_2",
@@ -10044,28 +10365,31 @@ DESCRIPTION = runtime.Description(
                     "estimate.part15_tokens_2",
                     (
                         "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.readout_3, N) < 16"
-                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part13_tokens_2 if estimate.part14_tokens_2 < 16"
-                        " else estimate.part14_tokens_2, 16, 4) if stride1.readout_3 == 1 else 1, tile.h_2),"
-                        " min(estimate.part6_tokens_2, 4))"
+                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part13_tokens_2"
+                        " if estimate.part14_tokens_2 < 16 else estimate.part14_tokens_2, 16, 4)"
+                        " if stride1.readout_3 == 1 else 1, tile.h_tokens_2), min(estimate.part6_tokens_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part16_tokens_2",
-                    "max(min(estimate.part15_tokens_2, tile.t_2 * tile.h_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                    (
+                        "max(min(estimate.part15_tokens_2, tile.t_tokens_2 * tile.h_tokens_2 //"
+                        " (config.warps_tokens_2 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part17_tokens_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part16_tokens_2,"
-                        " tile.h_2)))"
+                        "cdiv(tile.t_tokens_2, min(tile.t_tokens_2,"
+                        " cdiv(config.warps_tokens_2 * gpu.warp_size * estimate.part16_tokens_2, tile.h_tokens_2)))"
                     ),
                 ),
                 (
                     "estimate.part18_tokens_2",
                     (
-                        "cdiv(tile.h_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.h_2, estimate.part16_tokens_2)))"
-                        " * estimate.part17_tokens_2"
+                        "cdiv(tile.h_tokens_2, min(config.warps_tokens_2 * gpu.warp_size,"
+                        " cdiv(tile.h_tokens_2, estimate.part16_tokens_2))) * estimate.part17_tokens_2"
                     ),
                 ),
                 ("estimate.part19_tokens_2", "gcd(16, stride2.g, G * R)"),
@@ -10073,9 +10397,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part20_tokens_2",
                     (
                         "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.g, N) < 16"
-                        " else gcd(16, stride1.g, N), 16, 4) if stride2.g == 1 else 1, tile.t_2),"
+                        " else gcd(16, stride1.g, N), 16, 4) if stride2.g == 1 else 1, tile.t_tokens_2),"
                         " min(min(estimate.part13_tokens_2 if estimate.part19_tokens_2 < 16"
-                        " else estimate.part19_tokens_2, 16, 4) if stride1.g == 1 else 1, tile.h_2),"
+                        " else estimate.part19_tokens_2, 16, 4) if stride1.g == 1 else 1, tile.h_tokens_2),"
                         " min(estimate.part6_tokens_2, 4))"
                     ),
                 ),
@@ -10084,10 +10408,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22_tokens_2",
                     (
                         "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.readout_4, N) < 16"
-                        " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part13_tokens_2 if estimate.part21_tokens_2 < 16"
-                        " else estimate.part21_tokens_2, 16, 4) if stride1.readout_4 == 1 else 1, tile.h_2),"
-                        " min(estimate.part6_tokens_2, 4))"
+                        " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part13_tokens_2"
+                        " if estimate.part21_tokens_2 < 16 else estimate.part21_tokens_2, 16, 4)"
+                        " if stride1.readout_4 == 1 else 1, tile.h_tokens_2), min(estimate.part6_tokens_2, 4))"
                     ),
                 ),
                 (
@@ -10103,7 +10427,7 @@ DESCRIPTION = runtime.Description(
                         " float(max(1, estimate.part18_tokens_2))) + 1.0"
                     ),
                 ),
-                ("estimate.part24_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part24_tokens_2", "rate.registers / float(config.warps_tokens_2 * gpu.warp_size)"),
                 (
                     "estimate.part25_tokens_2",
                     (
@@ -10131,7 +10455,7 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
                         " fitted.nest_spill_bytes * ((estimate.part23_tokens_2 -"
                         " min(min(estimate.part23_tokens_2, 255.0), estimate.part24_tokens_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " float(config.warps_tokens_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -10143,7 +10467,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part28_tokens_2",
                     "fitted.nest_peeled * float(estimate.part18_tokens_2) if estimate.part6_tokens_2 > 1 else 0.0",
                 ),
-                ("estimate.part29_tokens_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part29_tokens_2",
+                    "cdiv(tile.h_tokens_2 * tile.t_tokens_2, config.warps_tokens_2 * gpu.warp_size)",
+                ),
                 (
                     "estimate.part30_tokens_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_tokens_2)",
@@ -10154,9 +10481,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33_tokens_2",
                     (
                         "max(min(min(estimate.part13_tokens_2 if estimate.part31_tokens_2 < 16"
-                        " else estimate.part31_tokens_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " else estimate.part31_tokens_2, 16, 4) if stride2.dg == 1 else 1, tile.t_tokens_2),"
                         " min(min(estimate.part13_tokens_2 if estimate.part32_tokens_2 < 16"
-                        " else estimate.part32_tokens_2, 16, 4) if stride1.dg == 1 else 1, tile.h_2),"
+                        " else estimate.part32_tokens_2, 16, 4) if stride1.dg == 1 else 1, tile.h_tokens_2),"
                         " min(estimate.part6_tokens_2, 4))"
                     ),
                 ),
@@ -10167,9 +10494,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(estimate.part13_tokens_2 if estimate.part34_tokens_2 < 16"
                         " else estimate.part34_tokens_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(estimate.part13_tokens_2 if estimate.part35_tokens_2 < 16"
-                        " else estimate.part35_tokens_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.h_2), min(estimate.part6_tokens_2, 16 // bytes_of(U)))"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part13_tokens_2"
+                        " if estimate.part35_tokens_2 < 16 else estimate.part35_tokens_2, 16, 16 // bytes_of(U))"
+                        " if stride1.dbeta == 1 else 1, tile.h_tokens_2),"
+                        " min(estimate.part6_tokens_2, 16 // bytes_of(U)))"
                     ),
                 ),
                 (
@@ -10201,7 +10529,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part38_tokens_2",
                     (
-                        "float(cdiv(estimate.part7_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        "float(cdiv(estimate.part7_tokens_2, gpu.sms) * config.warps_tokens_2 * gpu.warp_size) *"
                         " estimate.part37_tokens_2 / rate.lanes / rate.clock"
                     ),
                 ),
@@ -10211,13 +10539,16 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part7_tokens_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
                         " min(min(estimate.part23_tokens_2, 255.0), estimate.part24_tokens_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " float(config.warps_tokens_2 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part11_tokens_2 + estimate.part11_tokens_2 +"
                         " estimate.part11_tokens_2), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part40_tokens_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                ("estimate.part41_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part41_tokens_2",
+                    "max(float(config.warps_tokens_2) / 4.0, fitted.nest_instruction_latency)",
+                ),
                 ("estimate.part42_tokens_2", "float(estimate.part7_tokens_2) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part43_tokens_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
                 (
@@ -10240,407 +10571,412 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part46_tokens_2",
                     (
-                        "fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) //"
-                        " (2 * gpu.sms)))"
+                        "max(min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, tile.r_tokens_2),"
+                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_tokens_2))"
                     ),
                 ),
                 (
                     "estimate.part47_tokens_2",
                     (
-                        "max(min(min(estimate.part45_tokens_2"
-                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
-                        " else 1, estimate.part46_tokens_2),"
-                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.readout, stride1.readout, R) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
-                        " if stride2.readout == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.d_2))"
+                        "max(min(estimate.part46_tokens_2, tile.t_tokens_2 * tile.g2_tokens_2 * tile.r_tokens_2 *"
+                        " tile.d_tokens_2 // (config.warps_tokens_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part48_tokens_2",
-                    (
-                        "max(min(estimate.part47_tokens_2, estimate.part46_tokens_2 * tile.g2_2 * tile.r_2 * tile.d_2"
-                        " // (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
+                    "min(config.warps_tokens_2 * gpu.warp_size, cdiv(tile.d_tokens_2, estimate.part47_tokens_2))",
                 ),
                 (
                     "estimate.part49_tokens_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part48_tokens_2))",
+                    (
+                        "min(tile.r_tokens_2, cdiv(config.warps_tokens_2 * gpu.warp_size * estimate.part47_tokens_2,"
+                        " tile.d_tokens_2))"
+                    ),
                 ),
                 (
                     "estimate.part50_tokens_2",
-                    "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part48_tokens_2, tile.d_2))",
+                    (
+                        "cdiv(tile.g2_tokens_2, min(tile.g2_tokens_2,"
+                        " cdiv(config.warps_tokens_2 * gpu.warp_size * estimate.part47_tokens_2, tile.r_tokens_2 *"
+                        " tile.d_tokens_2)))"
+                    ),
                 ),
                 (
                     "estimate.part51_tokens_2",
                     (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part48_tokens_2, tile.r_2 * tile.d_2)))"
+                        "cdiv(tile.t_tokens_2, min(tile.t_tokens_2,"
+                        " cdiv(config.warps_tokens_2 * gpu.warp_size * estimate.part47_tokens_2, tile.g2_tokens_2 *"
+                        " tile.r_tokens_2 * tile.d_tokens_2)))"
                     ),
                 ),
                 (
                     "estimate.part52_tokens_2",
                     (
-                        "cdiv(estimate.part46_tokens_2, min(estimate.part46_tokens_2,"
-                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part48_tokens_2, tile.g2_2 * tile.r_2 *"
-                        " tile.d_2)))"
+                        "cdiv(tile.d_tokens_2, estimate.part48_tokens_2) *"
+                        " cdiv(tile.r_tokens_2, estimate.part49_tokens_2) * estimate.part50_tokens_2 *"
+                        " estimate.part51_tokens_2"
                     ),
                 ),
                 (
                     "estimate.part53_tokens_2",
                     (
-                        "cdiv(tile.d_2, estimate.part49_tokens_2) * cdiv(tile.r_2, estimate.part50_tokens_2) *"
-                        " estimate.part51_tokens_2 * estimate.part52_tokens_2"
+                        "max(min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2, N), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.r_tokens_2),"
+                        " min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.d_tokens_2))"
                     ),
                 ),
                 (
                     "estimate.part54_tokens_2",
                     (
-                        "max(min(min(estimate.part45_tokens_2"
-                        " if gcd(16, stride2.readout_2, stride1.readout_2, N) < 16"
-                        " else gcd(16, stride2.readout_2, stride1.readout_2, N), 16, 4) if stride3.readout_2 == 1"
-                        " else 1, estimate.part46_tokens_2),"
-                        " min(min(estimate.part45_tokens_2"
-                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
-                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
-                        " if stride2.readout_2 == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part45_tokens_2"
-                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
-                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
-                        " else 1, tile.d_2))"
+                        "max(min(min(estimate.part45_tokens_2 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_tokens_2), min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_tokens_2))"
                     ),
                 ),
                 (
                     "estimate.part55_tokens_2",
                     (
-                        "max(min(min(estimate.part45_tokens_2 if gcd(16, stride2.q, stride1.q, N) < 16"
-                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, estimate.part46_tokens_2),"
-                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.q, stride1.q, G) < 16"
-                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part45_tokens_2"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, tile.d_2))"
+                        "cdiv(tile.d_tokens_2, estimate.part48_tokens_2) * estimate.part50_tokens_2 *"
+                        " estimate.part51_tokens_2"
                     ),
                 ),
                 (
                     "estimate.part56_tokens_2",
-                    "cdiv(tile.d_2, estimate.part49_tokens_2) * estimate.part51_tokens_2 * estimate.part52_tokens_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_2 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_tokens_2), min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_tokens_2))"
+                    ),
                 ),
                 (
                     "estimate.part57_tokens_2",
                     (
-                        "max(min(min(estimate.part45_tokens_2 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, estimate.part46_tokens_2),"
-                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part45_tokens_2"
-                        " if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, tile.d_2))"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part54_tokens_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part55_tokens_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part56_tokens_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part55_tokens_2)"
                     ),
                 ),
                 (
                     "estimate.part58_tokens_2",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part55_tokens_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part56_tokens_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part57_tokens_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part56_tokens_2)"
-                    ),
-                ),
-                (
-                    "estimate.part59_tokens_2",
-                    (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(0.0 + (1.0 if estimate.part47_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_tokens_2) +"
-                        " (1.0 if estimate.part54_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_tokens_2) + float(estimate.part53_tokens_2 + estimate.part53_tokens_2)"
-                        " + fitted.nest_registers * float(estimate.part53_tokens_2), estimate.part58_tokens_2 +"
-                        " float(estimate.part56_tokens_2 + estimate.part56_tokens_2 + estimate.part56_tokens_2 +"
-                        " estimate.part56_tokens_2) + fitted.nest_registers * float(estimate.part56_tokens_2)),"
-                        " estimate.part58_tokens_2 + 0.0 + fitted.nest_registers * float(estimate.part56_tokens_2))"
+                        " max(max(0.0 + (1.0 if estimate.part46_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52_tokens_2) +"
+                        " (1.0 if estimate.part53_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52_tokens_2) + float(estimate.part52_tokens_2 + estimate.part52_tokens_2)"
+                        " + fitted.nest_registers * float(estimate.part52_tokens_2), estimate.part57_tokens_2 +"
+                        " float(estimate.part55_tokens_2 + estimate.part55_tokens_2 + estimate.part55_tokens_2 +"
+                        " estimate.part55_tokens_2) + fitted.nest_registers * float(estimate.part55_tokens_2)),"
+                        " estimate.part57_tokens_2 + 0.0 + fitted.nest_registers * float(estimate.part55_tokens_2))"
                     ),
                 ),
-                ("estimate.part60_tokens_2", "config.stages_2 if estimate.part48_tokens_2 > 1 else 1"),
-                ("estimate.part61_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part62_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
-                ("estimate.part63_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part64_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part46_tokens_2))"),
+                ("estimate.part59_tokens_2", "config.stages_tokens_2 if estimate.part47_tokens_2 > 1 else 1"),
+                ("estimate.part60_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_tokens_2))"),
+                ("estimate.part61_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_tokens_2))"),
+                ("estimate.part62_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_tokens_2))"),
                 (
-                    "estimate.part65_tokens_2",
+                    "estimate.part63_tokens_2",
                     (
-                        "1.0 * estimate.part61_tokens_2 * estimate.part62_tokens_2 * estimate.part63_tokens_2 *"
-                        " estimate.part64_tokens_2 * 4.0"
+                        "1.0 * estimate.part60_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2 *"
+                        " estimate.part10_tokens_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part66_tokens_2",
+                    "estimate.part64_tokens_2",
                     (
-                        "1.0 * estimate.part61_tokens_2 * estimate.part63_tokens_2 * estimate.part64_tokens_2 *"
+                        "1.0 * estimate.part60_tokens_2 * estimate.part62_tokens_2 * estimate.part10_tokens_2 *"
                         " float(bytes_of(T))"
                     ),
                 ),
                 (
-                    "estimate.part67_tokens_2",
+                    "estimate.part65_tokens_2",
                     (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part59_tokens_2, 255.0), estimate.part24_tokens_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part60_tokens_2 - 1) *"
-                        " (0.0 + estimate.part65_tokens_2 + estimate.part65_tokens_2), 0.0 *"
-                        " (0.0 + estimate.part66_tokens_2 + estimate.part66_tokens_2)), 0.0), 1.0)), 32.0), 1.0)"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part24_tokens_2), rate.threads) /"
+                        " float(config.warps_tokens_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part59_tokens_2 - 1) *"
+                        " (0.0 + estimate.part63_tokens_2 + estimate.part63_tokens_2), 0.0 *"
+                        " (0.0 + estimate.part64_tokens_2 + estimate.part64_tokens_2)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part68_tokens_2", "tiles(N, estimate.part46_tokens_2) * tiles(G, tile.g2_2)"),
+                ("estimate.part66_tokens_2", "tiles(N, tile.t_tokens_2) * tiles(G, tile.g2_tokens_2)"),
                 (
-                    "estimate.part69_tokens_2",
-                    "min(estimate.part67_tokens_2 / float(cdiv(estimate.part68_tokens_2, gpu.sms)), 1.0)",
+                    "estimate.part67_tokens_2",
+                    "min(estimate.part65_tokens_2 / float(cdiv(estimate.part66_tokens_2, gpu.sms)), 1.0)",
                 ),
                 (
-                    "estimate.part70_tokens_2",
+                    "estimate.part68_tokens_2",
                     (
                         "estimate.part43_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
                         " max(estimate.part43_tokens_2, 1.0), 0.0) + 1.0 * estimate.part43_tokens_2 *"
                         " max(1.0 - estimate.part3_tokens_2 /"
-                        " max(estimate.part43_tokens_2 * estimate.part69_tokens_2, 1.0), 0.0)"
+                        " max(estimate.part43_tokens_2 * estimate.part67_tokens_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part71_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part69_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part70_tokens_2",
+                    (
+                        "estimate.part69_tokens_2 + 1.0 * estimate.part69_tokens_2 *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part69_tokens_2 * estimate.part67_tokens_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part71_tokens_2", "cdiv(D, tile.d_tokens_2) * cdiv(R, tile.r_tokens_2)"),
                 (
                     "estimate.part72_tokens_2",
                     (
-                        "estimate.part71_tokens_2 + 1.0 * estimate.part71_tokens_2 *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
-                        " max(estimate.part71_tokens_2 * estimate.part69_tokens_2, 1.0), 0.0)"
+                        "estimate.part61_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part61_tokens_2 >= float(R) else 1.0)"
                     ),
                 ),
-                ("estimate.part73_tokens_2", "cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
+                (
+                    "estimate.part73_tokens_2",
+                    (
+                        "float(estimate.part71_tokens_2) *"
+                        " (0.0 + estimate.part63_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part72_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part72_tokens_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part60_tokens_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part63_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.readout_2 == 1 else 1.0), estimate.part72_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part72_tokens_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part60_tokens_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part74_tokens_2",
                     (
-                        "estimate.part62_tokens_2 * (estimate.part63_tokens_2"
-                        " if estimate.part62_tokens_2 >= float(R) else 1.0)"
+                        "0.0 + estimate.part64_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.q == 1 else 1.0), estimate.part62_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part62_tokens_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part60_tokens_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part64_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.k == 1 else 1.0), estimate.part62_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part62_tokens_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part60_tokens_2 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part75_tokens_2",
                     (
-                        "float(estimate.part73_tokens_2) *"
-                        " (0.0 + estimate.part65_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part64_tokens_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part74_tokens_2 *"
-                        " (estimate.part64_tokens_2 if estimate.part74_tokens_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part61_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part61_tokens_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part65_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part64_tokens_2"
-                        " if stride3.readout_2 == 1 else 1.0), estimate.part74_tokens_2 *"
-                        " (estimate.part64_tokens_2 if estimate.part74_tokens_2 >= float(stride3.readout_2) else 1.0)"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part61_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part61_tokens_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0)"
+                        "(0.0 + estimate.part73_tokens_2 + float(cdiv(D, tile.d_tokens_2)) * estimate.part74_tokens_2"
+                        " + estimate.part73_tokens_2 + float(cdiv(D, tile.d_tokens_2)) *"
+                        " (estimate.part74_tokens_2 + (estimate.part64_tokens_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part62_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part62_tokens_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part60_tokens_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part64_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part10_tokens_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part62_tokens_2 * (estimate.part10_tokens_2"
+                        " if estimate.part62_tokens_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part60_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part60_tokens_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 * estimate.part8_tokens_2 +"
+                        " fitted.nest_spill_bytes * ((estimate.part58_tokens_2 -"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part24_tokens_2)) *"
+                        " float(config.warps_tokens_2 * gpu.warp_size) *"
+                        " float(max(estimate.part71_tokens_2, cdiv(D, tile.d_tokens_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part76_tokens_2",
-                    (
-                        "0.0 + estimate.part66_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part64_tokens_2"
-                        " if stride3.q == 1 else 1.0), estimate.part63_tokens_2 *"
-                        " (estimate.part64_tokens_2 if estimate.part63_tokens_2 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part61_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part61_tokens_2 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part66_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part64_tokens_2"
-                        " if stride3.k == 1 else 1.0), estimate.part63_tokens_2 *"
-                        " (estimate.part64_tokens_2 if estimate.part63_tokens_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part61_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part61_tokens_2 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
+                    "float(cdiv(estimate.part66_tokens_2, gpu.sms)) * estimate.part75_tokens_2 / rate.clock",
                 ),
                 (
                     "estimate.part77_tokens_2",
                     (
-                        "(0.0 + estimate.part75_tokens_2 + float(cdiv(D, tile.d_2)) * estimate.part76_tokens_2 +"
-                        " estimate.part75_tokens_2 + float(cdiv(D, tile.d_2)) *"
-                        " (estimate.part76_tokens_2 + (estimate.part66_tokens_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part64_tokens_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part63_tokens_2 *"
-                        " (estimate.part64_tokens_2 if estimate.part63_tokens_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part61_tokens_2 *"
-                        " (estimate.part63_tokens_2 if estimate.part61_tokens_2 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part66_tokens_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part64_tokens_2 if stride3.dk == 1 else 1.0),"
-                        " estimate.part63_tokens_2 * (estimate.part64_tokens_2"
-                        " if estimate.part63_tokens_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
-                        " estimate.part61_tokens_2 * (estimate.part63_tokens_2"
-                        " if estimate.part61_tokens_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 * estimate.part8_tokens_2 +"
-                        " fitted.nest_spill_bytes * ((estimate.part59_tokens_2 -"
-                        " min(min(estimate.part59_tokens_2, 255.0), estimate.part24_tokens_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part73_tokens_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                        "float(estimate.part71_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part52_tokens_2 * 6 +"
+                        " cdiv(tile.r_tokens_2, estimate.part49_tokens_2) * estimate.part50_tokens_2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52_tokens_2, estimate.part46_tokens_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part52_tokens_2,"
+                        " estimate.part53_tokens_2)) + (0.0"
+                        " if min(estimate.part53_tokens_2,"
+                        " cdiv(tile.d_tokens_2 * tile.r_tokens_2 * tile.g2_tokens_2 * tile.t_tokens_2,"
+                        " config.warps_tokens_2 * gpu.warp_size)) == estimate.part47_tokens_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_tokens_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part59_tokens_2 > 1 else 0.0)))"
                     ),
                 ),
                 (
                     "estimate.part78_tokens_2",
-                    "float(cdiv(estimate.part68_tokens_2, gpu.sms)) * estimate.part77_tokens_2 / rate.clock",
+                    "cdiv(tile.d_tokens_2 * tile.g2_tokens_2 * tile.t_tokens_2, config.warps_tokens_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part79_tokens_2",
-                    (
-                        "float(estimate.part73_tokens_2) *"
-                        " (fitted.nest_issue * float(estimate.part53_tokens_2 * 6 +"
-                        " cdiv(tile.r_2, estimate.part50_tokens_2) * estimate.part51_tokens_2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53_tokens_2, estimate.part47_tokens_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part53_tokens_2,"
-                        " estimate.part54_tokens_2)) + (0.0"
-                        " if min(estimate.part54_tokens_2,"
-                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * estimate.part46_tokens_2, config.warps_2 *"
-                        " gpu.warp_size)) == estimate.part48_tokens_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_tokens_2))) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part60_tokens_2 > 1 else 0.0)))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_tokens_2)",
                 ),
                 (
                     "estimate.part80_tokens_2",
-                    "cdiv(tile.d_2 * tile.g2_2 * estimate.part46_tokens_2, config.warps_2 * gpu.warp_size)",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part55_tokens_2, estimate.part54_tokens_2)) +"
+                        " (0.0 if min(estimate.part54_tokens_2, estimate.part78_tokens_2) == estimate.part47_tokens_2"
+                        " else estimate.part79_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55_tokens_2, estimate.part56_tokens_2)) +"
+                        " (0.0 if min(estimate.part56_tokens_2, estimate.part78_tokens_2) == estimate.part47_tokens_2"
+                        " else estimate.part79_tokens_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part81_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_tokens_2)",
+                    "min(tile.r_tokens_2, cdiv(gpu.warp_size * estimate.part47_tokens_2, tile.d_tokens_2))",
                 ),
                 (
                     "estimate.part82_tokens_2",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part56_tokens_2, estimate.part55_tokens_2)) +"
-                        " (0.0 if min(estimate.part55_tokens_2, estimate.part80_tokens_2) == estimate.part48_tokens_2"
-                        " else estimate.part81_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part56_tokens_2, estimate.part57_tokens_2)) +"
-                        " (0.0 if min(estimate.part57_tokens_2, estimate.part80_tokens_2) == estimate.part48_tokens_2"
-                        " else estimate.part81_tokens_2)) / 1.0"
-                    ),
-                ),
-                ("estimate.part83_tokens_2", "min(tile.r_2, cdiv(gpu.warp_size * estimate.part48_tokens_2, tile.d_2))"),
-                (
-                    "estimate.part84_tokens_2",
-                    (
-                        "float(estimate.part56_tokens_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part83_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part50_tokens_2 > estimate.part83_tokens_2 else 0.0))"
+                        "float(estimate.part55_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part81_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part49_tokens_2 > estimate.part81_tokens_2 else 0.0))"
                         " * 1.0"
                     ),
                 ),
-                ("estimate.part85_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
-                ("estimate.part86_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part87_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part83_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part84_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part85_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part88_tokens_2",
+                    "estimate.part86_tokens_2",
                     (
-                        "max(min(min(estimate.part45_tokens_2 if estimate.part85_tokens_2 < 16"
-                        " else estimate.part85_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, estimate.part46_tokens_2),"
-                        " min(min(estimate.part45_tokens_2 if estimate.part86_tokens_2 < 16"
-                        " else estimate.part86_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_2),"
-                        " min(min(estimate.part45_tokens_2 if estimate.part87_tokens_2 < 16"
-                        " else estimate.part87_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                        "max(min(min(estimate.part45_tokens_2 if estimate.part83_tokens_2 < 16"
+                        " else estimate.part83_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part45_tokens_2"
+                        " if estimate.part84_tokens_2 < 16 else estimate.part84_tokens_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.g2_tokens_2),"
+                        " min(min(estimate.part45_tokens_2 if estimate.part85_tokens_2 < 16"
+                        " else estimate.part85_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_tokens_2))"
                     ),
                 ),
-                ("estimate.part89_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
-                ("estimate.part90_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part91_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part87_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part88_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part89_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part90_tokens_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_2 if estimate.part87_tokens_2 < 16"
+                        " else estimate.part87_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_tokens_2), min(min(estimate.part45_tokens_2"
+                        " if estimate.part88_tokens_2 < 16 else estimate.part88_tokens_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dk == 1 else 1, tile.g2_tokens_2),"
+                        " min(min(estimate.part45_tokens_2 if estimate.part89_tokens_2 < 16"
+                        " else estimate.part89_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_tokens_2))"
+                    ),
+                ),
+                (
+                    "estimate.part91_tokens_2",
+                    (
+                        "float(estimate.part50_tokens_2 * estimate.part51_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_tokens_2, estimate.part47_tokens_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part48_tokens_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_tokens_2, estimate.part47_tokens_2)) else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part92_tokens_2",
                     (
-                        "max(min(min(estimate.part45_tokens_2 if estimate.part89_tokens_2 < 16"
-                        " else estimate.part89_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, estimate.part46_tokens_2),"
-                        " min(min(estimate.part45_tokens_2 if estimate.part90_tokens_2 < 16"
-                        " else estimate.part90_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_2),"
-                        " min(min(estimate.part45_tokens_2 if estimate.part91_tokens_2 < 16"
-                        " else estimate.part91_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                        "fitted.nest_prologue + (0.0 + estimate.part77_tokens_2 + float(cdiv(D, tile.d_tokens_2)) *"
+                        " (fitted.nest_issue * float(estimate.part55_tokens_2 * 14) + estimate.part80_tokens_2 +"
+                        " (0.0 + estimate.part82_tokens_2 + estimate.part82_tokens_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part77_tokens_2 + float(cdiv(D, tile.d_tokens_2))"
+                        " * (fitted.nest_issue * float(estimate.part55_tokens_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0))) +"
+                        " (estimate.part80_tokens_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part55_tokens_2, estimate.part86_tokens_2)) +"
+                        " (0.0 if min(estimate.part86_tokens_2, estimate.part78_tokens_2) == estimate.part47_tokens_2"
+                        " else estimate.part79_tokens_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part55_tokens_2, estimate.part90_tokens_2)) +"
+                        " (0.0 if min(estimate.part90_tokens_2, estimate.part78_tokens_2) == estimate.part47_tokens_2"
+                        " else estimate.part79_tokens_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part82_tokens_2 + estimate.part82_tokens_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part51_tokens_2 + estimate.part50_tokens_2 +"
+                        " estimate.part50_tokens_2 * estimate.part51_tokens_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " estimate.part27_tokens_2 + (0.0 + estimate.part91_tokens_2 + estimate.part91_tokens_2 +"
+                        " estimate.part91_tokens_2 + estimate.part91_tokens_2) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part93_tokens_2",
                     (
-                        "float(estimate.part51_tokens_2 * estimate.part52_tokens_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_2, estimate.part48_tokens_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part49_tokens_2 >"
-                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part48_tokens_2)) else 0.0)) * 1.0"
+                        "float(cdiv(estimate.part66_tokens_2, gpu.sms) * config.warps_tokens_2 * gpu.warp_size) *"
+                        " estimate.part92_tokens_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part94_tokens_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part79_tokens_2 + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part56_tokens_2 * 14) + estimate.part82_tokens_2 +"
-                        " (0.0 + estimate.part84_tokens_2 + estimate.part84_tokens_2) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part79_tokens_2 + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part56_tokens_2 *"
-                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
-                        " (4 if want_dk and normalise else 0))) +"
-                        " (estimate.part82_tokens_2 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part56_tokens_2, estimate.part88_tokens_2)) +"
-                        " (0.0 if min(estimate.part88_tokens_2, estimate.part80_tokens_2) == estimate.part48_tokens_2"
-                        " else estimate.part81_tokens_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part56_tokens_2, estimate.part92_tokens_2)) +"
-                        " (0.0 if min(estimate.part92_tokens_2, estimate.part80_tokens_2) == estimate.part48_tokens_2"
-                        " else estimate.part81_tokens_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part84_tokens_2 + estimate.part84_tokens_2) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part52_tokens_2 + estimate.part51_tokens_2 +"
-                        " estimate.part51_tokens_2 * estimate.part52_tokens_2 *"
-                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
-                        " estimate.part27_tokens_2 + (0.0 + estimate.part93_tokens_2 + estimate.part93_tokens_2 +"
-                        " estimate.part93_tokens_2 + estimate.part93_tokens_2) + 0.0))"
-                    ),
+                    "max(float(cdiv(estimate.part66_tokens_2, gpu.sms)) / estimate.part65_tokens_2, 1.0)",
                 ),
                 (
                     "estimate.part95_tokens_2",
                     (
-                        "float(cdiv(estimate.part68_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part94_tokens_2 / rate.lanes / rate.clock"
+                        "float(estimate.part71_tokens_2) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part59_tokens_2 - 1))))"
                     ),
                 ),
-                (
-                    "estimate.part96_tokens_2",
-                    "max(float(cdiv(estimate.part68_tokens_2, gpu.sms)) / estimate.part67_tokens_2, 1.0)",
-                ),
+                ("estimate.part96_tokens_2", "float(cdiv(D, tile.d_tokens_2)) * estimate.part40_tokens_2"),
                 (
                     "estimate.part97_tokens_2",
                     (
-                        "float(estimate.part73_tokens_2) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part60_tokens_2 - 1))))"
-                    ),
-                ),
-                ("estimate.part98_tokens_2", "float(cdiv(D, tile.d_2)) * estimate.part40_tokens_2"),
-                (
-                    "estimate.part99_tokens_2",
-                    (
-                        "0.0 + estimate.part97_tokens_2 + estimate.part98_tokens_2 + estimate.part97_tokens_2 +"
-                        " estimate.part98_tokens_2 + 1.0 * estimate.part40_tokens_2"
+                        "0.0 + estimate.part95_tokens_2 + estimate.part96_tokens_2 + estimate.part95_tokens_2 +"
+                        " estimate.part96_tokens_2 + 1.0 * estimate.part40_tokens_2"
                     ),
                 ),
                 (
-                    "estimate.part100_tokens_2",
+                    "estimate.part98_tokens_2",
                     (
-                        "float(cdiv(D, tile.d_2)) * (0.0 + log2(float(estimate.part50_tokens_2)) * 1.0 +"
-                        " log2(float(estimate.part50_tokens_2)) * 1.0)"
+                        "float(cdiv(D, tile.d_tokens_2)) *"
+                        " (0.0 + log2(float(estimate.part49_tokens_2)) * 1.0 + log2(float(estimate.part49_tokens_2)) *"
+                        " 1.0)"
                     ),
                 ),
-                ("estimate.part101_tokens_2", "float(estimate.part68_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part99_tokens_2", "float(estimate.part66_tokens_2) * fitted.nest_dispatch / rate.clock"),
                 (
                     "launch.elements_segments_2",
                     (
@@ -11316,20 +11652,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.elements_split_2",
                     (
-                        "max(tile.t_2 * tile.h_2, fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
-                        " (tile.g2_2 * tile.r_2 * tile.d_2)) * tile.g2_2 * tile.r_2 * tile.d_2)"
+                        "max(tile.t_split_2 * tile.h_split_2, tile.t_split_2 * tile.g2_split_2 * tile.r_split_2 *"
+                        " tile.d_split_2)"
                     ),
                 ),
                 (
                     "estimate.part0_split_2",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_split_2)) / rate.clock",
                 ),
                 ("estimate.part1_split_2", "min(G * R * N, N * G * R)"),
                 (
                     "estimate.part2_split_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                        " (fitted.nest_l2_bypassed if config.cache_split_2 == 'bypass' else 1.0)"
                     ),
                 ),
                 (
@@ -11339,13 +11675,22 @@ DESCRIPTION = runtime.Description(
                         " max(1.0 - estimate.part2_split_2 / max(float(estimate.part1_split_2 * 4), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part4_split_2", "tiles(G * R, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                (
+                    "estimate.part4_split_2",
+                    "tiles(G * R, tile.h_split_2) * tiles(B + 1, 1) * tiles(split.t_split_2, 1)",
+                ),
                 ("estimate.part5_split_2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part6_split_2", "float(cdiv(cdiv(estimate.part5_split_2, tile.t_2), split.t_2))"),
-                ("estimate.part7_split_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
+                (
+                    "estimate.part6_split_2",
+                    "float(cdiv(cdiv(estimate.part5_split_2, tile.t_split_2), split.t_split_2))",
+                ),
+                ("estimate.part7_split_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_split_2))"),
                 (
                     "estimate.part8_split_2",
-                    "float(max(estimate.part5_split_2, 1)) / float(cdiv(max(estimate.part5_split_2, 1), tile.t_2))",
+                    (
+                        "float(max(estimate.part5_split_2, 1)) /"
+                        " float(cdiv(max(estimate.part5_split_2, 1), tile.t_split_2))"
+                    ),
                 ),
                 ("estimate.part9_split_2", "1.0 * estimate.part7_split_2 * estimate.part8_split_2 * 4.0"),
                 ("estimate.part10_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
@@ -11370,21 +11715,25 @@ DESCRIPTION = runtime.Description(
                     "estimate.part14_split_2",
                     (
                         "max(min(min(estimate.part12_split_2 if gcd(16, stride1.readout_3) < 16"
-                        " else gcd(16, stride1.readout_3), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
+                        " else gcd(16, stride1.readout_3), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_split_2),"
                         " min(min(estimate.part12_split_2 if estimate.part13_split_2 < 16"
-                        " else estimate.part13_split_2, 16, 4) if stride1.readout_3 == 1 else 1, tile.h_2))"
+                        " else estimate.part13_split_2, 16, 4) if stride1.readout_3 == 1 else 1, tile.h_split_2))"
                     ),
                 ),
                 (
                     "estimate.part15_split_2",
-                    "max(min(estimate.part14_split_2, tile.t_2 * tile.h_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                    (
+                        "max(min(estimate.part14_split_2, tile.t_split_2 * tile.h_split_2 //"
+                        " (config.warps_split_2 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part16_split_2",
                     (
-                        "cdiv(tile.h_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.h_2, estimate.part15_split_2)))"
-                        " * cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part15_split_2, tile.h_2)))"
+                        "cdiv(tile.h_split_2, min(config.warps_split_2 * gpu.warp_size,"
+                        " cdiv(tile.h_split_2, estimate.part15_split_2))) *"
+                        " cdiv(tile.t_split_2, min(tile.t_split_2,"
+                        " cdiv(config.warps_split_2 * gpu.warp_size * estimate.part15_split_2, tile.h_split_2)))"
                     ),
                 ),
                 ("estimate.part17_split_2", "gcd(16, stride2.g, G * R)"),
@@ -11392,9 +11741,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part18_split_2",
                     (
                         "max(min(min(estimate.part12_split_2 if gcd(16, stride1.g) < 16"
-                        " else gcd(16, stride1.g), 16, 4) if stride2.g == 1 else 1, tile.t_2),"
+                        " else gcd(16, stride1.g), 16, 4) if stride2.g == 1 else 1, tile.t_split_2),"
                         " min(min(estimate.part12_split_2 if estimate.part17_split_2 < 16"
-                        " else estimate.part17_split_2, 16, 4) if stride1.g == 1 else 1, tile.h_2))"
+                        " else estimate.part17_split_2, 16, 4) if stride1.g == 1 else 1, tile.h_split_2))"
                     ),
                 ),
                 ("estimate.part19_split_2", "gcd(16, stride2.readout_4, G * R)"),
@@ -11402,9 +11751,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part20_split_2",
                     (
                         "max(min(min(estimate.part12_split_2 if gcd(16, stride1.readout_4) < 16"
-                        " else gcd(16, stride1.readout_4), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_2),"
+                        " else gcd(16, stride1.readout_4), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_split_2),"
                         " min(min(estimate.part12_split_2 if estimate.part19_split_2 < 16"
-                        " else estimate.part19_split_2, 16, 4) if stride1.readout_4 == 1 else 1, tile.h_2))"
+                        " else estimate.part19_split_2, 16, 4) if stride1.readout_4 == 1 else 1, tile.h_split_2))"
                     ),
                 ),
                 (
@@ -11420,7 +11769,7 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part16_split_2))"
                     ),
                 ),
-                ("estimate.part22_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part22_split_2", "rate.registers / float(config.warps_split_2 * gpu.warp_size)"),
                 (
                     "estimate.part23_split_2",
                     (
@@ -11448,8 +11797,8 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part21_split_2 -"
                         " min(min(estimate.part21_split_2, 255.0), estimate.part22_split_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(estimate.part5_split_2, tile.t_2), split.t_2), 1)))) /"
+                        " float(config.warps_split_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part5_split_2, tile.t_split_2), split.t_split_2), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
@@ -11457,7 +11806,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part24_split_2",
                     "float(cdiv(estimate.part4_split_2, gpu.sms)) * estimate.part23_split_2 / rate.clock",
                 ),
-                ("estimate.part25_split_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part25_split_2",
+                    "cdiv(tile.h_split_2 * tile.t_split_2, config.warps_split_2 * gpu.warp_size)",
+                ),
                 (
                     "estimate.part26_split_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_split_2)",
@@ -11468,9 +11820,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part29_split_2",
                     (
                         "max(min(min(estimate.part12_split_2 if estimate.part27_split_2 < 16"
-                        " else estimate.part27_split_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " else estimate.part27_split_2, 16, 4) if stride2.dg == 1 else 1, tile.t_split_2),"
                         " min(min(estimate.part12_split_2 if estimate.part28_split_2 < 16"
-                        " else estimate.part28_split_2, 16, 4) if stride1.dg == 1 else 1, tile.h_2))"
+                        " else estimate.part28_split_2, 16, 4) if stride1.dg == 1 else 1, tile.h_split_2))"
                     ),
                 ),
                 ("estimate.part30_split_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
@@ -11480,11 +11832,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(estimate.part12_split_2 if estimate.part30_split_2 < 16"
                         " else estimate.part30_split_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(estimate.part12_split_2 if estimate.part31_split_2 < 16"
-                        " else estimate.part31_split_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1 else 1, tile.h_2))"
+                        " else 1, tile.t_split_2), min(min(estimate.part12_split_2"
+                        " if estimate.part31_split_2 < 16 else estimate.part31_split_2, 16, 16 // bytes_of(U))"
+                        " if stride1.dbeta == 1 else 1, tile.h_split_2))"
                     ),
                 ),
-                ("estimate.part33_split_2", "config.stages_2 if estimate.part15_split_2 > 1 else 1"),
+                ("estimate.part33_split_2", "config.stages_split_2 if estimate.part15_split_2 > 1 else 1"),
                 (
                     "estimate.part34_split_2",
                     (
@@ -11510,7 +11863,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35_split_2",
                     (
-                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_split_2 * gpu.warp_size) *"
                         " estimate.part34_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
@@ -11521,7 +11874,7 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part4_split_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
                         " min(min(estimate.part21_split_2, 255.0), estimate.part22_split_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " float(config.warps_split_2 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(max(float(estimate.part33_split_2 - 1) *"
                         " (0.0 + estimate.part9_split_2 + estimate.part9_split_2 + estimate.part9_split_2), 0.0),"
                         " 1.0)), 32.0), 1.0), estimate.part36_split_2)"
@@ -11536,7 +11889,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / estimate.part38_split_2)"
                     ),
                 ),
-                ("estimate.part40_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part40_split_2", "max(float(config.warps_split_2) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part41_split_2", "float(estimate.part4_split_2) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part42_split_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
                 (
@@ -11558,414 +11911,415 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part45_split_2",
-                    "fit(estimate.part5_split_2, 2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2))",
+                    (
+                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_split_2), min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, tile.r_split_2),"
+                        " min(min(estimate.part44_split_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_split_2))"
+                    ),
                 ),
                 (
                     "estimate.part46_split_2",
                     (
-                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.readout, stride1.readout) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
-                        " else 1, estimate.part45_split_2),"
-                        " min(min(estimate.part44_split_2 if gcd(16, stride3.readout, stride1.readout, R) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
-                        " if stride2.readout == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part44_split_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.d_2))"
+                        "max(min(estimate.part45_split_2, tile.t_split_2 * tile.g2_split_2 * tile.r_split_2 *"
+                        " tile.d_split_2 // (config.warps_split_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part47_split_2",
-                    (
-                        "max(min(estimate.part46_split_2, estimate.part45_split_2 * tile.g2_2 * tile.r_2 * tile.d_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
+                    "min(config.warps_split_2 * gpu.warp_size, cdiv(tile.d_split_2, estimate.part46_split_2))",
                 ),
                 (
                     "estimate.part48_split_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part47_split_2))",
+                    (
+                        "min(tile.r_split_2, cdiv(config.warps_split_2 * gpu.warp_size * estimate.part46_split_2,"
+                        " tile.d_split_2))"
+                    ),
                 ),
                 (
                     "estimate.part49_split_2",
-                    "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part47_split_2, tile.d_2))",
+                    (
+                        "cdiv(tile.g2_split_2, min(tile.g2_split_2,"
+                        " cdiv(config.warps_split_2 * gpu.warp_size * estimate.part46_split_2, tile.r_split_2 *"
+                        " tile.d_split_2)))"
+                    ),
                 ),
                 (
                     "estimate.part50_split_2",
                     (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part47_split_2,"
-                        " tile.r_2 * tile.d_2)))"
+                        "cdiv(tile.t_split_2, min(tile.t_split_2,"
+                        " cdiv(config.warps_split_2 * gpu.warp_size * estimate.part46_split_2, tile.g2_split_2 *"
+                        " tile.r_split_2 * tile.d_split_2)))"
                     ),
                 ),
                 (
                     "estimate.part51_split_2",
                     (
-                        "cdiv(estimate.part45_split_2, min(estimate.part45_split_2,"
-                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part47_split_2, tile.g2_2 * tile.r_2 *"
-                        " tile.d_2)))"
+                        "cdiv(tile.d_split_2, estimate.part47_split_2) * cdiv(tile.r_split_2, estimate.part48_split_2)"
+                        " * estimate.part49_split_2 * estimate.part50_split_2"
                     ),
                 ),
                 (
                     "estimate.part52_split_2",
                     (
-                        "cdiv(tile.d_2, estimate.part48_split_2) * cdiv(tile.r_2, estimate.part49_split_2) *"
-                        " estimate.part50_split_2 * estimate.part51_split_2"
+                        "max(min(min(estimate.part44_split_2"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, tile.t_split_2), min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.r_split_2),"
+                        " min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.d_split_2))"
                     ),
                 ),
                 (
                     "estimate.part53_split_2",
                     (
-                        "max(min(min(estimate.part44_split_2"
-                        " if gcd(16, stride2.readout_2, stride1.readout_2) < 16"
-                        " else gcd(16, stride2.readout_2, stride1.readout_2), 16, 4) if stride3.readout_2 == 1"
-                        " else 1, estimate.part45_split_2),"
-                        " min(min(estimate.part44_split_2"
-                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
-                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
-                        " if stride2.readout_2 == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part44_split_2"
-                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
-                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
-                        " else 1, tile.d_2))"
+                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_split_2), min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_split_2), min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_split_2))"
                     ),
                 ),
                 (
                     "estimate.part54_split_2",
-                    (
-                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, estimate.part45_split_2),"
-                        " min(min(estimate.part44_split_2 if gcd(16, stride3.q, stride1.q, G) < 16"
-                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part44_split_2"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, tile.d_2))"
-                    ),
+                    "cdiv(tile.d_split_2, estimate.part47_split_2) * estimate.part49_split_2 * estimate.part50_split_2",
                 ),
                 (
                     "estimate.part55_split_2",
-                    "cdiv(tile.d_2, estimate.part48_split_2) * estimate.part50_split_2 * estimate.part51_split_2",
+                    (
+                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_split_2), min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_split_2), min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_split_2))"
+                    ),
                 ),
                 (
                     "estimate.part56_split_2",
                     (
-                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.k, stride1.k) < 16"
-                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, estimate.part45_split_2),"
-                        " min(min(estimate.part44_split_2 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.g2_2), min(min(estimate.part44_split_2"
-                        " if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, tile.d_2))"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part53_split_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part54_split_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part55_split_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part54_split_2)"
                     ),
                 ),
                 (
                     "estimate.part57_split_2",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part54_split_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part55_split_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part56_split_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part55_split_2)"
-                    ),
-                ),
-                (
-                    "estimate.part58_split_2",
-                    (
                         "estimate.part10_split_2 + max(max(max(0.0 +"
-                        " (1.0 if estimate.part46_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_split_2) +"
-                        " (1.0 if estimate.part53_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_split_2) + float(estimate.part52_split_2 + estimate.part52_split_2) +"
-                        " fitted.nest_registers * float(estimate.part52_split_2), estimate.part57_split_2 +"
-                        " float(estimate.part55_split_2 + estimate.part55_split_2 + estimate.part55_split_2 +"
-                        " estimate.part55_split_2) + fitted.nest_registers * float(estimate.part55_split_2)),"
-                        " estimate.part57_split_2 + 0.0 + fitted.nest_registers * float(estimate.part55_split_2)), 0.0"
+                        " (1.0 if estimate.part45_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_split_2) +"
+                        " (1.0 if estimate.part52_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_split_2) + float(estimate.part51_split_2 + estimate.part51_split_2) +"
+                        " fitted.nest_registers * float(estimate.part51_split_2), estimate.part56_split_2 +"
+                        " float(estimate.part54_split_2 + estimate.part54_split_2 + estimate.part54_split_2 +"
+                        " estimate.part54_split_2) + fitted.nest_registers * float(estimate.part54_split_2)),"
+                        " estimate.part56_split_2 + 0.0 + fitted.nest_registers * float(estimate.part54_split_2)), 0.0"
                         " + fitted.nest_registers * 1.0)"
                     ),
                 ),
-                ("estimate.part59_split_2", "config.stages_2 if estimate.part47_split_2 > 1 else 1"),
-                ("estimate.part60_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part61_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
-                ("estimate.part62_split_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                ("estimate.part58_split_2", "config.stages_split_2 if estimate.part46_split_2 > 1 else 1"),
+                ("estimate.part59_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_split_2))"),
+                ("estimate.part60_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_split_2))"),
+                ("estimate.part61_split_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_split_2))"),
+                (
+                    "estimate.part62_split_2",
+                    (
+                        "1.0 * estimate.part59_split_2 * estimate.part60_split_2 * estimate.part61_split_2 *"
+                        " estimate.part8_split_2 * 4.0"
+                    ),
+                ),
                 (
                     "estimate.part63_split_2",
                     (
-                        "float(max(estimate.part5_split_2, 1)) /"
-                        " float(cdiv(max(estimate.part5_split_2, 1), estimate.part45_split_2))"
+                        "1.0 * estimate.part59_split_2 * estimate.part61_split_2 * estimate.part8_split_2 *"
+                        " float(bytes_of(T))"
                     ),
                 ),
                 (
                     "estimate.part64_split_2",
                     (
-                        "1.0 * estimate.part60_split_2 * estimate.part61_split_2 * estimate.part62_split_2 *"
-                        " estimate.part63_split_2 * 4.0"
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part57_split_2, 255.0), estimate.part22_split_2), rate.threads) /"
+                        " float(config.warps_split_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part58_split_2 - 1) *"
+                        " (0.0 + estimate.part62_split_2 + estimate.part62_split_2), 0.0 *"
+                        " (0.0 + estimate.part63_split_2 + estimate.part63_split_2)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part65_split_2",
-                    (
-                        "1.0 * estimate.part60_split_2 * estimate.part62_split_2 * estimate.part63_split_2 *"
-                        " float(bytes_of(T))"
-                    ),
-                ),
+                ("estimate.part65_split_2", "tiles(G, tile.g2_split_2) * tiles(B + 1, 1) * tiles(split.t_split_2, 1)"),
                 (
                     "estimate.part66_split_2",
-                    (
-                        "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part58_split_2, 255.0), estimate.part22_split_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part59_split_2 - 1) *"
-                        " (0.0 + estimate.part64_split_2 + estimate.part64_split_2), 0.0 *"
-                        " (0.0 + estimate.part65_split_2 + estimate.part65_split_2)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part67_split_2", "tiles(G, tile.g2_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
-                (
-                    "estimate.part68_split_2",
-                    "min(estimate.part66_split_2 / float(cdiv(estimate.part67_split_2, gpu.sms)), 1.0)",
+                    "min(estimate.part64_split_2 / float(cdiv(estimate.part65_split_2, gpu.sms)), 1.0)",
                 ),
                 (
-                    "estimate.part69_split_2",
+                    "estimate.part67_split_2",
                     (
                         "estimate.part42_split_2 * max(1.0 - estimate.part2_split_2 /"
                         " max(estimate.part42_split_2, 1.0), 0.0) + 1.0 * estimate.part42_split_2 *"
                         " max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part42_split_2 * estimate.part68_split_2, 1.0), 0.0)"
+                        " max(estimate.part42_split_2 * estimate.part66_split_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part70_split_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part68_split_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
                 (
-                    "estimate.part71_split_2",
+                    "estimate.part69_split_2",
                     (
-                        "estimate.part70_split_2 + 1.0 * estimate.part70_split_2 *"
+                        "estimate.part68_split_2 + 1.0 * estimate.part68_split_2 *"
                         " max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part70_split_2 * estimate.part68_split_2, 1.0), 0.0)"
+                        " max(estimate.part68_split_2 * estimate.part66_split_2, 1.0), 0.0)"
                     ),
                 ),
+                (
+                    "estimate.part70_split_2",
+                    "cdiv(D, tile.d_split_2) * cdiv(cdiv(estimate.part5_split_2, tile.t_split_2), split.t_split_2)",
+                ),
+                ("estimate.part71_split_2", "float(estimate.part70_split_2 * cdiv(R, tile.r_split_2))"),
                 (
                     "estimate.part72_split_2",
-                    "cdiv(D, tile.d_2) * cdiv(cdiv(estimate.part5_split_2, estimate.part45_split_2), split.t_2)",
-                ),
-                ("estimate.part73_split_2", "float(estimate.part72_split_2 * cdiv(R, tile.r_2))"),
-                (
-                    "estimate.part74_split_2",
                     (
-                        "estimate.part61_split_2 * (estimate.part62_split_2"
-                        " if estimate.part61_split_2 >= float(R) else 1.0)"
+                        "estimate.part60_split_2 * (estimate.part61_split_2"
+                        " if estimate.part60_split_2 >= float(R) else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part75_split_2",
+                    "estimate.part73_split_2",
                     (
-                        "0.0 + estimate.part64_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part63_split_2 if stride3.readout == 1 else 1.0),"
-                        " estimate.part74_split_2 * (estimate.part63_split_2"
-                        " if estimate.part74_split_2 >= float(stride3.readout) else 1.0) if stride2.readout == 1"
-                        " else 1.0), estimate.part60_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part60_split_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part64_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part63_split_2"
-                        " if stride3.readout_2 == 1 else 1.0), estimate.part74_split_2 *"
-                        " (estimate.part63_split_2 if estimate.part74_split_2 >= float(stride3.readout_2) else 1.0)"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part60_split_2 *"
-                        " (estimate.part61_split_2 if estimate.part60_split_2 >= float(stride2.readout_2) else 1.0)"
+                        "0.0 + estimate.part62_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.readout == 1 else 1.0),"
+                        " estimate.part72_split_2 * (estimate.part8_split_2"
+                        " if estimate.part72_split_2 >= float(stride3.readout) else 1.0) if stride2.readout == 1"
+                        " else 1.0), estimate.part59_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part59_split_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part62_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.readout_2 == 1 else 1.0), estimate.part72_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part72_split_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part59_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part59_split_2 >= float(stride2.readout_2) else 1.0)"
                         " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part76_split_2", "estimate.part72_split_2 * cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
-                ("estimate.part77_split_2", "float(estimate.part72_split_2 * cdiv(D, tile.d_2))"),
                 (
-                    "estimate.part78_split_2",
+                    "estimate.part74_split_2",
+                    "estimate.part70_split_2 * cdiv(D, tile.d_split_2) * cdiv(R, tile.r_split_2)",
+                ),
+                ("estimate.part75_split_2", "float(estimate.part70_split_2 * cdiv(D, tile.d_split_2))"),
+                (
+                    "estimate.part76_split_2",
                     (
-                        "0.0 + estimate.part65_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part63_split_2 if stride3.q == 1 else 1.0),"
-                        " estimate.part62_split_2 * (estimate.part63_split_2"
-                        " if estimate.part62_split_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
-                        " estimate.part60_split_2 * (estimate.part62_split_2"
-                        " if estimate.part60_split_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part65_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part63_split_2"
-                        " if stride3.k == 1 else 1.0), estimate.part62_split_2 *"
-                        " (estimate.part63_split_2 if estimate.part62_split_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part60_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part60_split_2 >= float(stride2.k) else 1.0)"
+                        "0.0 + estimate.part63_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part61_split_2 * (estimate.part8_split_2"
+                        " if estimate.part61_split_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " estimate.part59_split_2 * (estimate.part61_split_2"
+                        " if estimate.part59_split_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part63_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.k == 1 else 1.0), estimate.part61_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part61_split_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part59_split_2 *"
+                        " (estimate.part61_split_2 if estimate.part59_split_2 >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
+                    "estimate.part77_split_2",
+                    (
+                        "(0.0 + estimate.part71_split_2 * estimate.part73_split_2 + float(estimate.part74_split_2) *"
+                        " estimate.part73_split_2 + estimate.part75_split_2 * estimate.part76_split_2 +"
+                        " float(estimate.part70_split_2) *"
+                        " (estimate.part76_split_2 + (estimate.part63_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part61_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part61_split_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part59_split_2 *"
+                        " (estimate.part61_split_2 if estimate.part59_split_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part63_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part61_split_2 * (estimate.part8_split_2"
+                        " if estimate.part61_split_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part59_split_2 * (estimate.part61_split_2"
+                        " if estimate.part59_split_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part57_split_2 - min(min(estimate.part57_split_2, 255.0),"
+                        " estimate.part22_split_2)) * float(config.warps_split_2 * gpu.warp_size) *"
+                        " float(max(estimate.part70_split_2 * cdiv(R, tile.r_split_2), estimate.part74_split_2,"
+                        " estimate.part70_split_2 * cdiv(D, tile.d_split_2), estimate.part70_split_2,"
+                        " cdiv(D, tile.d_split_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part78_split_2",
+                    "float(cdiv(estimate.part65_split_2, gpu.sms)) * estimate.part77_split_2 / rate.clock",
+                ),
+                (
                     "estimate.part79_split_2",
                     (
-                        "(0.0 + estimate.part73_split_2 * estimate.part75_split_2 + float(estimate.part76_split_2) *"
-                        " estimate.part75_split_2 + estimate.part77_split_2 * estimate.part78_split_2 +"
-                        " float(estimate.part72_split_2) *"
-                        " (estimate.part78_split_2 + (estimate.part65_split_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part63_split_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part62_split_2 *"
-                        " (estimate.part63_split_2 if estimate.part62_split_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part60_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part60_split_2 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part65_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part63_split_2 if stride3.dk == 1 else 1.0),"
-                        " estimate.part62_split_2 * (estimate.part63_split_2"
-                        " if estimate.part62_split_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
-                        " estimate.part60_split_2 * (estimate.part62_split_2"
-                        " if estimate.part60_split_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part58_split_2 - min(min(estimate.part58_split_2, 255.0),"
-                        " estimate.part22_split_2)) * float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part72_split_2 * cdiv(R, tile.r_2), estimate.part76_split_2,"
-                        " estimate.part72_split_2 * cdiv(D, tile.d_2), estimate.part72_split_2, cdiv(D, tile.d_2),"
-                        " 1)))) / fitted.nest_sm_bytes"
+                        "fitted.nest_issue * float(estimate.part51_split_2 * 6 +"
+                        " cdiv(tile.r_split_2, estimate.part48_split_2) * estimate.part49_split_2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part51_split_2, estimate.part45_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part51_split_2, estimate.part52_split_2)) +"
+                        " (0.0 if min(estimate.part52_split_2,"
+                        " cdiv(tile.d_split_2 * tile.r_split_2 * tile.g2_split_2 * tile.t_split_2,"
+                        " config.warps_split_2 * gpu.warp_size)) == estimate.part46_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part51_split_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part58_split_2 > 1 else 0.0))"
                     ),
                 ),
                 (
                     "estimate.part80_split_2",
-                    "float(cdiv(estimate.part67_split_2, gpu.sms)) * estimate.part79_split_2 / rate.clock",
+                    "cdiv(tile.d_split_2 * tile.g2_split_2 * tile.t_split_2, config.warps_split_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part81_split_2",
-                    (
-                        "fitted.nest_issue * float(estimate.part52_split_2 * 6 +"
-                        " cdiv(tile.r_2, estimate.part49_split_2) * estimate.part50_split_2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52_split_2, estimate.part46_split_2)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part52_split_2, estimate.part53_split_2)) +"
-                        " (0.0 if min(estimate.part53_split_2,"
-                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * estimate.part45_split_2, config.warps_2 *"
-                        " gpu.warp_size)) == estimate.part47_split_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_split_2))) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part59_split_2 > 1 else 0.0))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part54_split_2)",
                 ),
                 (
                     "estimate.part82_split_2",
-                    "cdiv(tile.d_2 * tile.g2_2 * estimate.part45_split_2, config.warps_2 * gpu.warp_size)",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part54_split_2, estimate.part53_split_2)) +"
+                        " (0.0 if min(estimate.part53_split_2, estimate.part80_split_2) == estimate.part46_split_2"
+                        " else estimate.part81_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part54_split_2, estimate.part55_split_2)) +"
+                        " (0.0 if min(estimate.part55_split_2, estimate.part80_split_2) == estimate.part46_split_2"
+                        " else estimate.part81_split_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part83_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_split_2)",
+                    "min(tile.r_split_2, cdiv(gpu.warp_size * estimate.part46_split_2, tile.d_split_2))",
                 ),
                 (
                     "estimate.part84_split_2",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part55_split_2, estimate.part54_split_2)) +"
-                        " (0.0 if min(estimate.part54_split_2, estimate.part82_split_2) == estimate.part47_split_2"
-                        " else estimate.part83_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55_split_2, estimate.part56_split_2)) +"
-                        " (0.0 if min(estimate.part56_split_2, estimate.part82_split_2) == estimate.part47_split_2"
-                        " else estimate.part83_split_2)) / 1.0"
-                    ),
-                ),
-                ("estimate.part85_split_2", "min(tile.r_2, cdiv(gpu.warp_size * estimate.part47_split_2, tile.d_2))"),
-                (
-                    "estimate.part86_split_2",
-                    (
-                        "float(estimate.part55_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part85_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part49_split_2 > estimate.part85_split_2 else 0.0)) *"
+                        "float(estimate.part54_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part83_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part48_split_2 > estimate.part83_split_2 else 0.0)) *"
                         " 1.0"
                     ),
                 ),
-                ("estimate.part87_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part88_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part89_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part85_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part86_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part87_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part90_split_2",
+                    "estimate.part88_split_2",
                     (
-                        "max(min(min(estimate.part44_split_2 if estimate.part87_split_2 < 16"
-                        " else estimate.part87_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, estimate.part45_split_2),"
-                        " min(min(estimate.part44_split_2 if estimate.part88_split_2 < 16"
-                        " else estimate.part88_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_2),"
-                        " min(min(estimate.part44_split_2 if estimate.part89_split_2 < 16"
-                        " else estimate.part89_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                        "max(min(min(estimate.part44_split_2 if estimate.part85_split_2 < 16"
+                        " else estimate.part85_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_split_2), min(min(estimate.part44_split_2"
+                        " if estimate.part86_split_2 < 16 else estimate.part86_split_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.g2_split_2),"
+                        " min(min(estimate.part44_split_2 if estimate.part87_split_2 < 16"
+                        " else estimate.part87_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_split_2))"
                     ),
                 ),
-                ("estimate.part91_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part92_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part93_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part89_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part90_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part91_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part92_split_2",
+                    (
+                        "max(min(min(estimate.part44_split_2 if estimate.part89_split_2 < 16"
+                        " else estimate.part89_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_split_2), min(min(estimate.part44_split_2"
+                        " if estimate.part90_split_2 < 16 else estimate.part90_split_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dk == 1 else 1, tile.g2_split_2),"
+                        " min(min(estimate.part44_split_2 if estimate.part91_split_2 < 16"
+                        " else estimate.part91_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part93_split_2",
+                    (
+                        "float(estimate.part49_split_2 * estimate.part50_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_split_2, estimate.part46_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part47_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_split_2, estimate.part46_split_2)) else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part94_split_2",
                     (
-                        "max(min(min(estimate.part44_split_2 if estimate.part91_split_2 < 16"
-                        " else estimate.part91_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, estimate.part45_split_2),"
-                        " min(min(estimate.part44_split_2 if estimate.part92_split_2 < 16"
-                        " else estimate.part92_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_2),"
-                        " min(min(estimate.part44_split_2 if estimate.part93_split_2 < 16"
-                        " else estimate.part93_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                        "fitted.nest_prologue + (0.0 + estimate.part71_split_2 * estimate.part79_split_2 +"
+                        " float(estimate.part74_split_2) * estimate.part79_split_2 + estimate.part75_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part54_split_2 * 14) + estimate.part82_split_2 +"
+                        " (0.0 + estimate.part84_split_2 + estimate.part84_split_2) + (fitted.nest_step / 1.0 + 0.0))"
+                        " + float(estimate.part70_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part54_split_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part49_split_2 * estimate.part50_split_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part82_split_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part54_split_2, estimate.part88_split_2)) +"
+                        " (0.0 if min(estimate.part88_split_2, estimate.part80_split_2) == estimate.part46_split_2"
+                        " else estimate.part81_split_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part54_split_2, estimate.part92_split_2)) +"
+                        " (0.0 if min(estimate.part92_split_2, estimate.part80_split_2) == estimate.part46_split_2"
+                        " else estimate.part81_split_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part84_split_2 + estimate.part84_split_2 + estimate.part93_split_2 +"
+                        " estimate.part93_split_2 + estimate.part93_split_2 + estimate.part93_split_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_split_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part49_split_2) + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part95_split_2",
                     (
-                        "float(estimate.part50_split_2 * estimate.part51_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_2, estimate.part47_split_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part48_split_2 >"
-                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part47_split_2)) else 0.0)) * 1.0"
+                        "float(cdiv(estimate.part65_split_2, gpu.sms) * config.warps_split_2 * gpu.warp_size) *"
+                        " estimate.part94_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part96_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part73_split_2 * estimate.part81_split_2 +"
-                        " float(estimate.part76_split_2) * estimate.part81_split_2 + estimate.part77_split_2 *"
-                        " (fitted.nest_issue * float(estimate.part55_split_2 * 14) + estimate.part84_split_2 +"
-                        " (0.0 + estimate.part86_split_2 + estimate.part86_split_2) + (fitted.nest_step / 1.0 + 0.0))"
-                        " + float(estimate.part72_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part55_split_2 *"
-                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
-                        " (4 if want_dk and normalise else 0)) + estimate.part50_split_2 * estimate.part51_split_2 *"
-                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
-                        " (estimate.part84_split_2 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part55_split_2, estimate.part90_split_2)) +"
-                        " (0.0 if min(estimate.part90_split_2, estimate.part82_split_2) == estimate.part47_split_2"
-                        " else estimate.part83_split_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part55_split_2, estimate.part94_split_2)) +"
-                        " (0.0 if min(estimate.part94_split_2, estimate.part82_split_2) == estimate.part47_split_2"
-                        " else estimate.part83_split_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + estimate.part86_split_2 + estimate.part86_split_2 + estimate.part95_split_2 +"
-                        " estimate.part95_split_2 + estimate.part95_split_2 + estimate.part95_split_2) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part50_split_2) + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part97_split_2",
-                    (
-                        "float(cdiv(estimate.part67_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part96_split_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part98_split_2",
-                    (
-                        "max(float(cdiv(estimate.part67_split_2, gpu.sms)) / estimate.part66_split_2,"
+                        "max(float(cdiv(estimate.part65_split_2, gpu.sms)) / estimate.part64_split_2,"
                         " max(1.0, estimate.part36_split_2))"
                     ),
                 ),
                 (
-                    "estimate.part99_split_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part59_split_2 - 1)))",
+                    "estimate.part97_split_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part58_split_2 - 1)))",
                 ),
                 (
-                    "estimate.part100_split_2",
+                    "estimate.part98_split_2",
                     (
-                        "0.0 + estimate.part73_split_2 * estimate.part99_split_2 + float(estimate.part76_split_2) *"
-                        " estimate.part99_split_2 + estimate.part77_split_2 * (2.0 / estimate.part38_split_2) +"
-                        " float(estimate.part72_split_2) * (2.0 / estimate.part38_split_2) + float(cdiv(D, tile.d_2))"
-                        " * (0.0 / estimate.part38_split_2) + 1.0 * (0.0 / estimate.part38_split_2)"
+                        "0.0 + estimate.part71_split_2 * estimate.part97_split_2 + float(estimate.part74_split_2) *"
+                        " estimate.part97_split_2 + estimate.part75_split_2 * (2.0 / estimate.part38_split_2) +"
+                        " float(estimate.part70_split_2) * (2.0 / estimate.part38_split_2) +"
+                        " float(cdiv(D, tile.d_split_2)) * (0.0 / estimate.part38_split_2) + 1.0 *"
+                        " (0.0 / estimate.part38_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part101_split_2",
-                    "0.0 + log2(float(estimate.part49_split_2)) * 1.0 + log2(float(estimate.part49_split_2)) * 1.0",
+                    "estimate.part99_split_2",
+                    "0.0 + log2(float(estimate.part48_split_2)) * 1.0 + log2(float(estimate.part48_split_2)) * 1.0",
                 ),
-                ("estimate.part102_split_2", "float(estimate.part67_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part100_split_2", "float(estimate.part65_split_2) * fitted.nest_dispatch / rate.clock"),
                 (
                     "launch.elements_row_2",
                     (
@@ -13081,17 +13435,17 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'tokens_row' or max(launch.elements_tokens_row_2, 1) <= 65536",
-                "config.variant_2 != 'tokens_row' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or config.warps_tokens_row_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_tokens_row_2 == 'none'",
                 "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
-                "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tokens' or config.warps_tokens_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_tokens_2 == 'none'",
                 "config.variant_2 != 'segments' or max(launch.elements_segments_2, 1) <= 65536",
                 "config.variant_2 != 'segments' or config.warps_segments_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'segments' or gpu.pdl or config.overlap_segments_2 == 'none'",
                 "config.variant_2 != 'split' or max(launch.elements_split_2, 1) <= 65536",
-                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'split' or config.warps_split_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_split_2 == 'none'",
                 "config.variant_2 != 'row' or max(launch.elements_row_2, 1) <= 65536",
                 "config.variant_2 != 'row' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'row' or gpu.pdl or config.overlap_2 == 'none'",
@@ -13140,30 +13494,54 @@ DESCRIPTION = runtime.Description(
                     " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or tile.h_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.cache_tokens_row_2 == 'default'",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_tokens_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.cache_tokens_2 == 'default'",
                 "config.variant_2 != 'tokens_row_flat' or tile.d_segments_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.stages_segments_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_split_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.cache_split_2 == 'default'",
                 "config.variant_2 != 'tokens_row_flat' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.h_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'tokens_row_flat' or tile.r_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_tokens_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_split_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.g2_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.overlap_tokens_row_2 == 'none'",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_tokens_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.overlap_tokens_2 == 'none'",
                 "config.variant_2 != 'tokens_row_flat' or tile.h_segments_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or split.t_split_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_split_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.r_tokens_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.overlap_split_2 == 'none'",
+                "config.variant_2 != 'tokens_row_flat' or tile.r_split_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.g2_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.g2_tokens_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.g2_split_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.warps_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.stages_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_tokens_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_tokens_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.warps_segments_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_split_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_split_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_h_2 <= next_power_of_2(N * G * R)",
                 "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens_flat' or tile.r_2 <= next_power_of_2(R)",
@@ -13182,105 +13560,180 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.h_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.cache_tokens_row_2 == 'default'",
+                "config.variant_2 != 'tokens_flat' or tile.h_tokens_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.cache_tokens_2 == 'default'",
                 "config.variant_2 != 'tokens_flat' or tile.d_segments_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.stages_segments_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens_flat' or tile.h_split_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.cache_split_2 == 'default'",
                 "config.variant_2 != 'tokens_flat' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.h_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_flat' or tile.t_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_tokens_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_split_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.g2_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.overlap_tokens_row_2 == 'none'",
+                "config.variant_2 != 'tokens_flat' or tile.d_tokens_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.overlap_tokens_2 == 'none'",
                 "config.variant_2 != 'tokens_flat' or tile.h_segments_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or split.t_split_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.d_split_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.warps_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.r_tokens_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.overlap_split_2 == 'none'",
+                "config.variant_2 != 'tokens_flat' or tile.r_split_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.g2_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.g2_tokens_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.g2_split_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.warps_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.stages_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_flat' or config.warps_tokens_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.stages_tokens_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.warps_segments_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.overlap_segments_2 == 'none'",
-                "config.variant_2 != 'tokens_row' or tile.h_2 <= next_power_of_2(G * R)",
-                "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
-                "config.variant_2 != 'tokens_row' or tile.g2_2 <= next_power_of_2(G)",
+                "config.variant_2 != 'tokens_flat' or config.warps_split_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.stages_split_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.h_tokens_row_2 <= next_power_of_2(G * R)",
+                "config.variant_2 != 'tokens_row' or tile.t_tokens_row_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens_row' or tile.g2_tokens_row_2 <= next_power_of_2(G)",
                 (
                     "config.variant_2 != 'tokens_row' or"
                     " min(64, next_power_of_2(G * R) * next_power_of_2(N) * next_power_of_2(G)) <="
                     " launch.elements_tokens_row_2"
                 ),
                 (
-                    "config.variant_2 != 'tokens_row' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_row_2"
+                    "config.variant_2 != 'tokens_row' or config.warps_tokens_row_2 == 1"
+                    " or 2 * config.warps_tokens_row_2 * gpu.warp_size <= launch.elements_tokens_row_2"
                 ),
                 (
-                    "config.variant_2 != 'tokens_row' or launch.elements_tokens_row_2 <= 128 * config.warps_2 *"
-                    " gpu.warp_size"
+                    "config.variant_2 != 'tokens_row' or launch.elements_tokens_row_2 <= 128 *"
+                    " config.warps_tokens_row_2 * gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row' or tile.t_h_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_2 == 'default'",
                 "config.variant_2 != 'tokens_row' or tile.d_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.h_tokens_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_tokens_2 == 'default'",
                 "config.variant_2 != 'tokens_row' or tile.d_segments_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.stages_segments_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens_row' or tile.h_split_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_split_2 == 'default'",
                 "config.variant_2 != 'tokens_row' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.h_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'tokens_row' or tile.r_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_tokens_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_split_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.g2_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.d_tokens_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.overlap_tokens_2 == 'none'",
                 "config.variant_2 != 'tokens_row' or tile.h_segments_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or split.t_split_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.d_split_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.r_tokens_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.overlap_split_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or tile.r_split_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.g2_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.warps_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.g2_tokens_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.g2_split_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.warps_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.stages_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or config.warps_tokens_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_tokens_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.warps_segments_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.overlap_segments_2 == 'none'",
-                "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(G * R)",
-                "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
-                "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'tokens' or tile.r_2 <= next_power_of_2(R)",
-                "config.variant_2 != 'tokens' or tile.g2_2 <= next_power_of_2(G)",
+                "config.variant_2 != 'tokens_row' or config.warps_split_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_split_2 == 1",
+                "config.variant_2 != 'tokens' or tile.h_tokens_2 <= next_power_of_2(G * R)",
+                "config.variant_2 != 'tokens' or tile.t_tokens_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens' or tile.d_tokens_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens' or tile.r_tokens_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'tokens' or tile.g2_tokens_2 <= next_power_of_2(G)",
                 (
                     "config.variant_2 != 'tokens' or min(64, next_power_of_2(G * R) * next_power_of_2(N) *"
                     " next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(G)) <= launch.elements_tokens_2"
                 ),
                 (
-                    "config.variant_2 != 'tokens' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
+                    "config.variant_2 != 'tokens' or config.warps_tokens_2 == 1"
+                    " or 2 * config.warps_tokens_2 * gpu.warp_size <= launch.elements_tokens_2"
                 ),
-                "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
+                (
+                    "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_tokens_2 *"
+                    " gpu.warp_size"
+                ),
                 "config.variant_2 != 'tokens' or tile.t_h_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.d_2 == 1",
+                "config.variant_2 != 'tokens' or tile.h_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_tokens_row_2 == 'default'",
                 "config.variant_2 != 'tokens' or tile.d_segments_2 == 1",
                 "config.variant_2 != 'tokens' or config.stages_segments_2 == 1",
                 "config.variant_2 != 'tokens' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.h_split_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_split_2 == 'default'",
                 "config.variant_2 != 'tokens' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'tokens' or tile.h_looped_2 == 1",
                 "config.variant_2 != 'tokens' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.r_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_tokens_row_2 == 1",
                 "config.variant_2 != 'tokens' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_split_2 == 1",
                 "config.variant_2 != 'tokens' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.g2_2 == 1",
+                "config.variant_2 != 'tokens' or tile.g2_tokens_row_2 == 1",
+                "config.variant_2 != 'tokens' or config.overlap_tokens_row_2 == 'none'",
                 "config.variant_2 != 'tokens' or tile.h_segments_2 == 1",
                 "config.variant_2 != 'tokens' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens' or split.t_split_2 == 1",
+                "config.variant_2 != 'tokens' or tile.d_split_2 == 1",
                 "config.variant_2 != 'tokens' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens' or config.warps_tokens_row_2 == 1",
                 "config.variant_2 != 'tokens' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens' or config.overlap_split_2 == 'none'",
+                "config.variant_2 != 'tokens' or tile.r_split_2 == 1",
                 "config.variant_2 != 'tokens' or tile.g2_looped_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_looped_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'tokens' or config.warps_2 == 1",
+                "config.variant_2 != 'tokens' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.g2_split_2 == 1",
                 "config.variant_2 != 'tokens' or config.warps_looped_2 == 1",
                 "config.variant_2 != 'tokens' or config.stages_looped_2 == 1",
                 "config.variant_2 != 'tokens' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens' or config.overlap_2 == 'none'",
                 "config.variant_2 != 'tokens' or config.warps_segments_2 == 1",
                 "config.variant_2 != 'tokens' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'tokens' or config.warps_split_2 == 1",
+                "config.variant_2 != 'tokens' or config.stages_split_2 == 1",
                 "config.variant_2 != 'segments' or tile.d_segments_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'segments' or tile.b_segments_2 <= next_power_of_2(B + 1)",
                 "config.variant_2 != 'segments' or tile.h_segments_2 <= next_power_of_2(G * R)",
@@ -13303,58 +13756,106 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'segments' or tile.t_h_2 == 1",
                 "config.variant_2 != 'segments' or config.cache_2 == 'default'",
                 "config.variant_2 != 'segments' or tile.d_2 == 1",
-                "config.variant_2 != 'segments' or tile.h_2 == 1",
+                "config.variant_2 != 'segments' or tile.h_tokens_row_2 == 1",
+                "config.variant_2 != 'segments' or config.cache_tokens_row_2 == 'default'",
+                "config.variant_2 != 'segments' or tile.h_tokens_2 == 1",
+                "config.variant_2 != 'segments' or config.cache_tokens_2 == 'default'",
+                "config.variant_2 != 'segments' or tile.h_split_2 == 1",
+                "config.variant_2 != 'segments' or config.cache_split_2 == 'default'",
                 "config.variant_2 != 'segments' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'segments' or tile.h_looped_2 == 1",
                 "config.variant_2 != 'segments' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'segments' or tile.r_2 == 1",
+                "config.variant_2 != 'segments' or tile.t_tokens_row_2 == 1",
+                "config.variant_2 != 'segments' or tile.t_tokens_2 == 1",
+                "config.variant_2 != 'segments' or tile.t_split_2 == 1",
                 "config.variant_2 != 'segments' or tile.r_looped_2 == 1",
                 "config.variant_2 != 'segments' or tile.g2_2 == 1",
+                "config.variant_2 != 'segments' or tile.g2_tokens_row_2 == 1",
+                "config.variant_2 != 'segments' or config.overlap_tokens_row_2 == 'none'",
+                "config.variant_2 != 'segments' or tile.d_tokens_2 == 1",
+                "config.variant_2 != 'segments' or config.overlap_tokens_2 == 'none'",
+                "config.variant_2 != 'segments' or split.t_split_2 == 1",
+                "config.variant_2 != 'segments' or tile.d_split_2 == 1",
                 "config.variant_2 != 'segments' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'segments' or tile.t_2 == 1",
+                "config.variant_2 != 'segments' or config.warps_tokens_row_2 == 1",
+                "config.variant_2 != 'segments' or tile.r_tokens_2 == 1",
+                "config.variant_2 != 'segments' or config.overlap_split_2 == 'none'",
+                "config.variant_2 != 'segments' or tile.r_split_2 == 1",
                 "config.variant_2 != 'segments' or tile.g2_looped_2 == 1",
                 "config.variant_2 != 'segments' or split.t_looped_2 == 1",
                 "config.variant_2 != 'segments' or split.t_2 == 1",
                 "config.variant_2 != 'segments' or config.warps_2 == 1",
                 "config.variant_2 != 'segments' or config.stages_2 == 1",
+                "config.variant_2 != 'segments' or tile.g2_tokens_2 == 1",
+                "config.variant_2 != 'segments' or tile.g2_split_2 == 1",
                 "config.variant_2 != 'segments' or config.warps_looped_2 == 1",
                 "config.variant_2 != 'segments' or config.stages_looped_2 == 1",
                 "config.variant_2 != 'segments' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'segments' or config.overlap_2 == 'none'",
-                "config.variant_2 != 'split' or tile.h_2 <= next_power_of_2(G * R)",
-                "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(N)",
-                "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'split' or tile.r_2 <= next_power_of_2(R)",
-                "config.variant_2 != 'split' or tile.g2_2 <= next_power_of_2(G)",
+                "config.variant_2 != 'segments' or config.warps_tokens_2 == 1",
+                "config.variant_2 != 'segments' or config.stages_tokens_2 == 1",
+                "config.variant_2 != 'segments' or config.warps_split_2 == 1",
+                "config.variant_2 != 'segments' or config.stages_split_2 == 1",
+                "config.variant_2 != 'split' or tile.h_split_2 <= next_power_of_2(G * R)",
+                "config.variant_2 != 'split' or tile.t_split_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'split' or tile.d_split_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'split' or tile.r_split_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'split' or tile.g2_split_2 <= next_power_of_2(G)",
                 (
                     "config.variant_2 != 'split' or min(64, next_power_of_2(G * R) * next_power_of_2(N) *"
                     " next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(G)) <= launch.elements_split_2"
                 ),
-                "config.variant_2 != 'split' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
+                "config.variant_2 != 'split' or split.t_split_2 <= next_power_of_2(cdiv(N, tile.t_split_2))",
                 (
-                    "config.variant_2 != 'split' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                    "config.variant_2 != 'split' or config.warps_split_2 == 1"
+                    " or 2 * config.warps_split_2 * gpu.warp_size <= launch.elements_split_2"
                 ),
-                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_split_2 * gpu.warp_size",
                 "config.variant_2 != 'split' or tile.t_h_2 == 1",
+                "config.variant_2 != 'split' or config.cache_2 == 'default'",
+                "config.variant_2 != 'split' or tile.d_2 == 1",
+                "config.variant_2 != 'split' or tile.h_tokens_row_2 == 1",
+                "config.variant_2 != 'split' or config.cache_tokens_row_2 == 'default'",
+                "config.variant_2 != 'split' or tile.h_tokens_2 == 1",
+                "config.variant_2 != 'split' or config.cache_tokens_2 == 'default'",
                 "config.variant_2 != 'split' or tile.d_segments_2 == 1",
                 "config.variant_2 != 'split' or config.stages_segments_2 == 1",
                 "config.variant_2 != 'split' or config.cache_segments_2 == 'default'",
                 "config.variant_2 != 'split' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'split' or tile.h_looped_2 == 1",
                 "config.variant_2 != 'split' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'split' or tile.r_2 == 1",
+                "config.variant_2 != 'split' or tile.t_tokens_row_2 == 1",
+                "config.variant_2 != 'split' or tile.t_tokens_2 == 1",
                 "config.variant_2 != 'split' or tile.b_segments_2 == 1",
                 "config.variant_2 != 'split' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.g2_2 == 1",
+                "config.variant_2 != 'split' or tile.g2_tokens_row_2 == 1",
+                "config.variant_2 != 'split' or config.overlap_tokens_row_2 == 'none'",
+                "config.variant_2 != 'split' or tile.d_tokens_2 == 1",
+                "config.variant_2 != 'split' or config.overlap_tokens_2 == 'none'",
                 "config.variant_2 != 'split' or tile.h_segments_2 == 1",
                 "config.variant_2 != 'split' or tile.r_segments_2 == 1",
                 "config.variant_2 != 'split' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.t_2 == 1",
+                "config.variant_2 != 'split' or config.warps_tokens_row_2 == 1",
+                "config.variant_2 != 'split' or tile.r_tokens_2 == 1",
                 "config.variant_2 != 'split' or tile.t_segments_2 == 1",
                 "config.variant_2 != 'split' or tile.g2_looped_2 == 1",
                 "config.variant_2 != 'split' or split.t_looped_2 == 1",
+                "config.variant_2 != 'split' or split.t_2 == 1",
+                "config.variant_2 != 'split' or config.warps_2 == 1",
+                "config.variant_2 != 'split' or config.stages_2 == 1",
+                "config.variant_2 != 'split' or tile.g2_tokens_2 == 1",
                 "config.variant_2 != 'split' or tile.g2_segments_2 == 1",
                 "config.variant_2 != 'split' or config.warps_looped_2 == 1",
                 "config.variant_2 != 'split' or config.stages_looped_2 == 1",
                 "config.variant_2 != 'split' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'split' or config.overlap_2 == 'none'",
+                "config.variant_2 != 'split' or config.warps_tokens_2 == 1",
+                "config.variant_2 != 'split' or config.stages_tokens_2 == 1",
                 "config.variant_2 != 'split' or config.warps_segments_2 == 1",
                 "config.variant_2 != 'split' or config.overlap_segments_2 == 'none'",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
@@ -13367,29 +13868,53 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.t_h_2 == 1",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
-                "config.variant_2 != 'row' or tile.h_2 == 1",
+                "config.variant_2 != 'row' or tile.h_tokens_row_2 == 1",
+                "config.variant_2 != 'row' or config.cache_tokens_row_2 == 'default'",
+                "config.variant_2 != 'row' or tile.h_tokens_2 == 1",
+                "config.variant_2 != 'row' or config.cache_tokens_2 == 'default'",
                 "config.variant_2 != 'row' or tile.d_segments_2 == 1",
                 "config.variant_2 != 'row' or config.stages_segments_2 == 1",
                 "config.variant_2 != 'row' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'row' or tile.h_split_2 == 1",
+                "config.variant_2 != 'row' or config.cache_split_2 == 'default'",
                 "config.variant_2 != 'row' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'row' or tile.h_looped_2 == 1",
                 "config.variant_2 != 'row' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'row' or tile.r_2 == 1",
+                "config.variant_2 != 'row' or tile.t_tokens_row_2 == 1",
+                "config.variant_2 != 'row' or tile.t_tokens_2 == 1",
                 "config.variant_2 != 'row' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.t_split_2 == 1",
                 "config.variant_2 != 'row' or tile.r_looped_2 == 1",
                 "config.variant_2 != 'row' or tile.g2_2 == 1",
+                "config.variant_2 != 'row' or tile.g2_tokens_row_2 == 1",
+                "config.variant_2 != 'row' or config.overlap_tokens_row_2 == 'none'",
+                "config.variant_2 != 'row' or tile.d_tokens_2 == 1",
+                "config.variant_2 != 'row' or config.overlap_tokens_2 == 'none'",
                 "config.variant_2 != 'row' or tile.h_segments_2 == 1",
                 "config.variant_2 != 'row' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'row' or split.t_split_2 == 1",
+                "config.variant_2 != 'row' or tile.d_split_2 == 1",
                 "config.variant_2 != 'row' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'row' or config.warps_tokens_row_2 == 1",
+                "config.variant_2 != 'row' or tile.r_tokens_2 == 1",
                 "config.variant_2 != 'row' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'row' or config.overlap_split_2 == 'none'",
+                "config.variant_2 != 'row' or tile.r_split_2 == 1",
                 "config.variant_2 != 'row' or tile.g2_looped_2 == 1",
                 "config.variant_2 != 'row' or split.t_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.g2_tokens_2 == 1",
                 "config.variant_2 != 'row' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.g2_split_2 == 1",
                 "config.variant_2 != 'row' or config.warps_looped_2 == 1",
                 "config.variant_2 != 'row' or config.stages_looped_2 == 1",
                 "config.variant_2 != 'row' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'row' or config.warps_tokens_2 == 1",
+                "config.variant_2 != 'row' or config.stages_tokens_2 == 1",
                 "config.variant_2 != 'row' or config.warps_segments_2 == 1",
                 "config.variant_2 != 'row' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'row' or config.warps_split_2 == 1",
+                "config.variant_2 != 'row' or config.stages_split_2 == 1",
                 "config.variant_2 != 'looped' or tile.d_looped_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'looped' or tile.h_looped_2 <= next_power_of_2(G * R)",
                 "config.variant_2 != 'looped' or tile.r_looped_2 <= next_power_of_2(R)",
@@ -13411,24 +13936,48 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'looped' or tile.t_h_2 == 1",
                 "config.variant_2 != 'looped' or config.cache_2 == 'default'",
                 "config.variant_2 != 'looped' or tile.d_2 == 1",
-                "config.variant_2 != 'looped' or tile.h_2 == 1",
+                "config.variant_2 != 'looped' or tile.h_tokens_row_2 == 1",
+                "config.variant_2 != 'looped' or config.cache_tokens_row_2 == 'default'",
+                "config.variant_2 != 'looped' or tile.h_tokens_2 == 1",
+                "config.variant_2 != 'looped' or config.cache_tokens_2 == 'default'",
                 "config.variant_2 != 'looped' or tile.d_segments_2 == 1",
                 "config.variant_2 != 'looped' or config.stages_segments_2 == 1",
                 "config.variant_2 != 'looped' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'looped' or tile.h_split_2 == 1",
+                "config.variant_2 != 'looped' or config.cache_split_2 == 'default'",
                 "config.variant_2 != 'looped' or tile.r_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_tokens_row_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_tokens_2 == 1",
                 "config.variant_2 != 'looped' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_split_2 == 1",
                 "config.variant_2 != 'looped' or tile.g2_2 == 1",
+                "config.variant_2 != 'looped' or tile.g2_tokens_row_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_tokens_row_2 == 'none'",
+                "config.variant_2 != 'looped' or tile.d_tokens_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_tokens_2 == 'none'",
                 "config.variant_2 != 'looped' or tile.h_segments_2 == 1",
                 "config.variant_2 != 'looped' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'looped' or split.t_split_2 == 1",
+                "config.variant_2 != 'looped' or tile.d_split_2 == 1",
                 "config.variant_2 != 'looped' or tile.t_2 == 1",
+                "config.variant_2 != 'looped' or config.warps_tokens_row_2 == 1",
+                "config.variant_2 != 'looped' or tile.r_tokens_2 == 1",
                 "config.variant_2 != 'looped' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_split_2 == 'none'",
+                "config.variant_2 != 'looped' or tile.r_split_2 == 1",
                 "config.variant_2 != 'looped' or split.t_2 == 1",
                 "config.variant_2 != 'looped' or config.warps_2 == 1",
                 "config.variant_2 != 'looped' or config.stages_2 == 1",
+                "config.variant_2 != 'looped' or tile.g2_tokens_2 == 1",
                 "config.variant_2 != 'looped' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.g2_split_2 == 1",
                 "config.variant_2 != 'looped' or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or config.warps_tokens_2 == 1",
+                "config.variant_2 != 'looped' or config.stages_tokens_2 == 1",
                 "config.variant_2 != 'looped' or config.warps_segments_2 == 1",
                 "config.variant_2 != 'looped' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'looped' or config.warps_split_2 == 1",
+                "config.variant_2 != 'looped' or config.stages_split_2 == 1",
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(G * R)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
@@ -13818,10 +14367,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "gated_delta_rule_backward_dg_tokens_row",
                     programs=(
-                        "tiles(N, tile.t_2) * tiles(G * R +"
+                        "tiles(N, tile.t_tokens_row_2) * tiles(G * R +"
                         " ((16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
-                        " and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                        " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                        " and tile.h_tokens_row_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                        " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                        " and aligned.g > 0 and stride2.g >= 0"
                         " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                         " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                         " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -13833,19 +14383,20 @@ DESCRIPTION = runtime.Description(
                         " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
                         " and (stride2.dbeta if want_dbeta else 0) >= 0"
                         " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3"
-                        " % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_2)"
+                        " % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_tokens_row_2)"
                         " if config.variant_2 == 'tokens_row' and (want_dg or want_dbeta) else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_tokens_row_2",
+                    pdl="config.overlap_tokens_row_2 != 'none' and config.overlap_tokens_row_2 != 'within'",
                     tensors=("g", "cu", "dg", "dbeta", "readout_3", "readout_4"),
                     scalars=(),
                     values=(
                         (
                             "tiles(G * R + ((16 // min(4, bytes_of(U))"
-                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                            " and tile.h_tokens_row_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -13857,22 +14408,23 @@ DESCRIPTION = runtime.Description(
                             " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
                             " and (stride2.dbeta if want_dbeta else 0) >= 0"
                             " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
-                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_2)"
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_tokens_row_2)"
                         ),
                         "G",
                         "R",
                         "N",
                         "B",
                         "dtype(call.int)",
-                        "tile.t_2",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
+                        "tile.t_tokens_row_2",
+                        "config.overlap_tokens_row_2",
+                        "gpu.sms * (64 // config.warps_tokens_row_2)",
                         "want_dg",
                         (
                             "1 if (16 // min(4, bytes_of(U))"
-                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                            " and tile.h_tokens_row_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -13893,13 +14445,13 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
                             " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
                         ),
-                        "tile.h_2",
-                        "cdiv(tile.h_2, 16)",
+                        "tile.h_tokens_row_2",
+                        "cdiv(tile.h_tokens_row_2, 16)",
                         (
                             "(16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 //"
-                            " min(4, bytes_of(U)) and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
-                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
-                            " and aligned.g > 0 and stride2.g >= 0"
+                            " min(4, bytes_of(U)) and tile.h_tokens_row_2 >= 512 and G * R > 0"
+                            " and stride1.readout_3 == 1 and aligned.readout_3 > 0 and stride2.readout_3 >= 0"
+                            " and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -13913,9 +14465,10 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
                             " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1)"
                             " if (16 // min(4, bytes_of(U))"
-                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                            " and tile.h_tokens_row_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -13929,9 +14482,10 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
                             " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) > 1 else 1"
                             " if (16 // min(4, bytes_of(U))"
-                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                            " and tile.h_tokens_row_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -13952,12 +14506,12 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
                             " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
                         ),
-                        "divides(tile.h_2, G * R)",
+                        "divides(tile.h_tokens_row_2, G * R)",
                         (
                             "16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 //"
-                            " min(4, bytes_of(U)) and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
-                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
-                            " and aligned.g > 0 and stride2.g >= 0"
+                            " min(4, bytes_of(U)) and tile.h_tokens_row_2 >= 512 and G * R > 0"
+                            " and stride1.readout_3 == 1 and aligned.readout_3 > 0 and stride2.readout_3 >= 0"
+                            " and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -13971,9 +14525,9 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
                             " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1"
                         ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_tokens_row_2 == 'default' else 'evict_first'",
                         "want_dg",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "'evict_first' if config.cache_tokens_row_2 == 'bypass' else ''",
                         "want_dbeta",
                         "dtype(U)",
                     ),
@@ -13981,27 +14535,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "gated_delta_rule_backward_dg_tokens_row_2",
                     programs=(
-                        "tiles(N, fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
-                        " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)))) * tiles(G, tile.g2_2)"
+                        "tiles(N, tile.t_tokens_row_2) * tiles(G, tile.g2_tokens_row_2)"
                         " if config.variant_2 == 'tokens_row' and (want_dq or want_dk) else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_tokens_row_2",
+                    pdl="config.overlap_tokens_row_2 != 'none' and config.overlap_tokens_row_2 != 'within'",
                     tensors=("q", "k", "cu", "dq", "dk", "readout", "readout_2"),
                     scalars=("scale",),
                     values=(
-                        "tiles(G, tile.g2_2)",
+                        "tiles(G, tile.g2_tokens_row_2)",
                         "G",
                         "D",
                         "R",
                         "N",
                         "B",
                         "dtype(call.int)",
-                        (
-                            "fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
-                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)))"
-                        ),
-                        "tile.g2_2",
+                        "tile.t_tokens_row_2",
+                        "tile.g2_tokens_row_2",
                         "next_power_of_2(D)",
                         (
                             "0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
@@ -14037,25 +14587,26 @@ DESCRIPTION = runtime.Description(
                         ),
                         "next_power_of_2(R)",
                         "divides(next_power_of_2(R), R)",
-                        "config.overlap_2",
+                        "config.overlap_tokens_row_2",
                         "want_dq",
                         "normalise",
                         "cdiv(next_power_of_2(D), 16)",
                         "want_dk",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_tokens_row_2 == 'default' else 'evict_first'",
                         "want_dq",
                         "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "'evict_first' if config.cache_tokens_row_2 == 'bypass' else ''",
                         "want_dk",
                     ),
                 ),
                 runtime.Launch(
                     "gated_delta_rule_backward_dg_tokens_row",
                     programs=(
-                        "tiles(N, tile.t_2) * tiles(G * R +"
+                        "tiles(N, tile.t_tokens_2) * tiles(G * R +"
                         " ((16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
-                        " and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                        " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                        " and tile.h_tokens_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                        " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                        " and aligned.g > 0 and stride2.g >= 0"
                         " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                         " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                         " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -14067,19 +14618,20 @@ DESCRIPTION = runtime.Description(
                         " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
                         " and (stride2.dbeta if want_dbeta else 0) >= 0"
                         " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3"
-                        " % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_2) if config.variant_2 == 'tokens'"
-                        " and (want_dg or want_dbeta) else 0"
+                        " % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_tokens_2)"
+                        " if config.variant_2 == 'tokens' and (want_dg or want_dbeta) else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_tokens_2",
+                    pdl="config.overlap_tokens_2 != 'none' and config.overlap_tokens_2 != 'within'",
                     tensors=("g", "cu", "dg", "dbeta", "readout_3", "readout_4"),
                     scalars=(),
                     values=(
                         (
                             "tiles(G * R + ((16 // min(4, bytes_of(U))"
-                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                            " and tile.h_tokens_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -14091,22 +14643,23 @@ DESCRIPTION = runtime.Description(
                             " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
                             " and (stride2.dbeta if want_dbeta else 0) >= 0"
                             " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
-                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_2)"
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_tokens_2)"
                         ),
                         "G",
                         "R",
                         "N",
                         "B",
                         "dtype(call.int)",
-                        "tile.t_2",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
+                        "tile.t_tokens_2",
+                        "config.overlap_tokens_2",
+                        "gpu.sms * (64 // config.warps_tokens_2)",
                         "want_dg",
                         (
                             "1 if (16 // min(4, bytes_of(U))"
-                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                            " and tile.h_tokens_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -14127,13 +14680,13 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
                             " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
                         ),
-                        "tile.h_2",
-                        "cdiv(tile.h_2, 16)",
+                        "tile.h_tokens_2",
+                        "cdiv(tile.h_tokens_2, 16)",
                         (
                             "(16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 //"
-                            " min(4, bytes_of(U)) and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
-                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
-                            " and aligned.g > 0 and stride2.g >= 0"
+                            " min(4, bytes_of(U)) and tile.h_tokens_2 >= 512 and G * R > 0"
+                            " and stride1.readout_3 == 1 and aligned.readout_3 > 0 and stride2.readout_3 >= 0"
+                            " and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -14147,9 +14700,10 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
                             " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1)"
                             " if (16 // min(4, bytes_of(U))"
-                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                            " and tile.h_tokens_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -14163,9 +14717,10 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
                             " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) > 1 else 1"
                             " if (16 // min(4, bytes_of(U))"
-                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
-                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
-                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                            " and tile.h_tokens_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -14186,12 +14741,12 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
                             " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
                         ),
-                        "divides(tile.h_2, G * R)",
+                        "divides(tile.h_tokens_2, G * R)",
                         (
                             "16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 //"
-                            " min(4, bytes_of(U)) and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
-                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
-                            " and aligned.g > 0 and stride2.g >= 0"
+                            " min(4, bytes_of(U)) and tile.h_tokens_2 >= 512 and G * R > 0"
+                            " and stride1.readout_3 == 1 and aligned.readout_3 > 0 and stride2.readout_3 >= 0"
+                            " and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
                             " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
                             " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                             " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
@@ -14205,9 +14760,9 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
                             " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1"
                         ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_tokens_2 == 'default' else 'evict_first'",
                         "want_dg",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "'evict_first' if config.cache_tokens_2 == 'bypass' else ''",
                         "want_dbeta",
                         "dtype(U)",
                     ),
@@ -14215,28 +14770,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "gated_delta_rule_backward_dg_tokens",
                     programs=(
-                        "tiles(N, fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2)"
-                        " // (2 * gpu.sms)))) * tiles(G, tile.g2_2) if config.variant_2 == 'tokens'"
+                        "tiles(N, tile.t_tokens_2) * tiles(G, tile.g2_tokens_2) if config.variant_2 == 'tokens'"
                         " and (want_dq or want_dk) else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_tokens_2",
+                    pdl="config.overlap_tokens_2 != 'none' and config.overlap_tokens_2 != 'within'",
                     tensors=("q", "k", "cu", "dq", "dk", "readout", "readout_2"),
                     scalars=("scale",),
                     values=(
-                        "tiles(G, tile.g2_2)",
+                        "tiles(G, tile.g2_tokens_2)",
                         "G",
                         "D",
                         "R",
                         "N",
                         "B",
                         "dtype(call.int)",
-                        (
-                            "fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        "tile.g2_2",
-                        "config.overlap_2",
+                        "tile.t_tokens_2",
+                        "tile.g2_tokens_2",
+                        "config.overlap_tokens_2",
                         "want_dq",
                         "normalise",
                         (
@@ -14251,16 +14802,16 @@ DESCRIPTION = runtime.Description(
                             " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
                             " if want_dk else 0) < 16 else 1"
                         ),
-                        "cdiv(tile.d_2, 16)",
+                        "cdiv(tile.d_tokens_2, 16)",
                         "want_dk",
-                        "tile.d_2",
-                        "divides(tile.d_2, D)",
-                        "tile.r_2",
-                        "config.stages_2",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "tile.d_tokens_2",
+                        "divides(tile.d_tokens_2, D)",
+                        "tile.r_tokens_2",
+                        "config.stages_tokens_2",
+                        "'' if config.cache_tokens_2 == 'default' else 'evict_first'",
                         "want_dq",
                         "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "'evict_first' if config.cache_tokens_2 == 'bypass' else ''",
                         "want_dk",
                     ),
                 ),
@@ -14329,23 +14880,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "gated_delta_rule_backward_dg_split",
                     programs=(
-                        "tiles(G * R, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
+                        "tiles(G * R, tile.h_split_2) * tiles(B + 1, 1) * tiles(split.t_split_2, 1)"
                         " if config.variant_2 == 'split' and (want_dg or want_dbeta) else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_split_2",
+                    pdl="config.overlap_split_2 != 'none' and config.overlap_split_2 != 'within'",
                     tensors=("g", "cu", "dg", "dbeta", "readout_3", "readout_4"),
                     scalars=(),
                     values=(
-                        "tiles(split.t_2, 1)",
+                        "tiles(split.t_split_2, 1)",
                         "tiles(B + 1, 1)",
                         "G",
                         "R",
                         "B",
                         "N",
-                        "split.t_2",
+                        "split.t_split_2",
                         "dtype(call.int)",
-                        "tile.h_2",
+                        "tile.h_split_2",
                         (
                             "0 if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
                             " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
@@ -14355,10 +14906,10 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
                             " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
                         ),
-                        "divides(tile.h_2, G * R)",
-                        "config.overlap_2",
-                        "tile.t_2",
-                        "config.stages_2",
+                        "divides(tile.h_split_2, G * R)",
+                        "config.overlap_split_2",
+                        "tile.t_split_2",
+                        "config.stages_split_2",
                         "want_dg",
                         (
                             "0 if (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
@@ -14367,34 +14918,34 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, G * R, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16"
                             " else 1"
                         ),
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "'evict_first' if config.cache_split_2 == 'bypass' else ''",
                         "want_dbeta",
                         "dtype(U)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_split_2 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
                     "gated_delta_rule_backward_dg_split_2",
                     programs=(
-                        "tiles(G, tile.g2_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
+                        "tiles(G, tile.g2_split_2) * tiles(B + 1, 1) * tiles(split.t_split_2, 1)"
                         " if config.variant_2 == 'split' and (want_dq or want_dk) else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_split_2",
+                    pdl="config.overlap_split_2 != 'none' and config.overlap_split_2 != 'within'",
                     tensors=("q", "k", "cu", "dq", "dk", "readout", "readout_2"),
                     scalars=("scale",),
                     values=(
-                        "tiles(split.t_2, 1)",
+                        "tiles(split.t_split_2, 1)",
                         "tiles(B + 1, 1)",
                         "G",
                         "D",
                         "R",
                         "B",
                         "N",
-                        "split.t_2",
+                        "split.t_split_2",
                         "dtype(call.int)",
-                        "tile.g2_2",
-                        "config.overlap_2",
+                        "tile.g2_split_2",
+                        "config.overlap_split_2",
                         (
                             "0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
                             " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
@@ -14407,10 +14958,10 @@ DESCRIPTION = runtime.Description(
                             " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
                             " if want_dk else 0) < 16 else 1"
                         ),
-                        "tile.d_2",
-                        "config.stages_2",
-                        "divides(tile.d_2, D)",
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2))",
+                        "tile.d_split_2",
+                        "config.stages_split_2",
+                        "divides(tile.d_split_2, D)",
+                        "tile.t_split_2",
                         "want_dq",
                         (
                             "0 if (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
@@ -14420,10 +14971,10 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
                         ),
                         "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "'evict_first' if config.cache_split_2 == 'bypass' else ''",
                         "want_dk",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "tile.r_2",
+                        "'' if config.cache_split_2 == 'default' else 'evict_first'",
+                        "tile.r_split_2",
                         "normalise",
                     ),
                 ),

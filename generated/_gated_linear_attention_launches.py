@@ -555,7 +555,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
                         " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
                         " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
                         " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
@@ -711,8 +711,8 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap == 'none'",
                 (
                     "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
-                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
-                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and gpu.fetches_row_decays and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
                     " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
                     " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
                     " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"

@@ -2233,4 +2233,4 @@ def grouped_routing_forward_looped(
         tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="ed335734498c")
+KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="7ff72e3a010c")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing_forward",
-    digest="ed335734498c",
+    digest="7ff72e3a010c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -104,7 +104,7 @@ DESCRIPTION = runtime.Description(
                         "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(16, launch.elements // 64) if launch.elements >= 1024"
+                            "fit(16, launch.elements // 64) if (kept > 64 or K > 64) and launch.elements >= 1024"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -695,7 +695,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="groups",
-            digest="ecd5ef98a2fc",
+            digest="b247a601c73b",
             applies=(
                 "max(cdiv(max(E // groups, 0), 256), 32) <= 4096"
                 " and M * max(groups, 0) * cdiv(max(E // groups, 0), 256) + M * max(groups, 0) *"
@@ -779,27 +779,19 @@ DESCRIPTION = runtime.Description(
                     "tile.q2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
-                        " else 2 * gpu.tile)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(2, min(min(2 * gpu.tile, 16)"
-                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile, 16)"
-                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
-                            " else min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
-                            " cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
+                        "fit(2, min(2 * gpu.tile // (tile.g * tile.m), 16)"
+                        " if 10 < 4 * fit(2, 2 * gpu.tile // (tile.g * tile.m)) *"
+                        " cdiv(2, fit(2, 2 * gpu.tile // (tile.g * tile.m))) else 2 * gpu.tile // (tile.g * tile.m))"
                     ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 256))",
+                    "fit(E, min(2 * gpu.tile // tile.m, 256))",
                     alternatives=(
-                        "fit(E, min(2 * gpu.tile, 64))",
+                        "fit(E, min(2 * gpu.tile // tile.m, 64))",
                         (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16))"
                         ),
                     ),
@@ -808,72 +800,43 @@ DESCRIPTION = runtime.Description(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                        "fit(K, min(2 * gpu.tile // (tile.m * tile.e), 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
                         " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                        " else 2 * gpu.tile // tile.e)"
+                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) *"
+                        " cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e))) else 2 * gpu.tile // (tile.m * tile.e))"
                     ),
                     alternatives=(
                         (
-                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // (tile.m * tile.e), 64"
                             " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) *"
+                            " cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e)))"
+                            " else 2 * gpu.tile // (tile.m * tile.e))"
                         ),
                         (
-                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // (tile.m * tile.e), 64"
                             " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) *"
+                            " cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e)))"
+                            " else 2 * gpu.tile // (tile.m * tile.e))"
                         ),
                         (
-                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // (tile.m * tile.e), 64"
                             " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) *"
+                            " cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e)))"
+                            " else 2 * gpu.tile // (tile.m * tile.e))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.q",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(kept, 2 * gpu.tile // max(fit(groups, 2 * gpu.tile //"
-                        " max(fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                        " (2 * gpu.sms))) * tile.q2, fit(M,"
-                        " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))))) *"
-                        " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))),"
-                        " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
-                        " tile.e))"
-                    ),
+                    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
                     alternatives=(
                         (
-                            "fit(kept, min(2 * gpu.tile // max(fit(groups, 2 * gpu.tile //"
-                            " max(fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms))) * tile.q2, fit(M,"
-                            " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))))) *"
-                            " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms))), fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M"
-                            " // (2 * gpu.sms))) * tile.e), gpu.tile // 2 //"
-                            " max(fit(groups, 2 * gpu.tile //"
-                            " max(fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms))) * tile.q2, fit(M,"
-                            " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))))) *"
-                            " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms))), fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M"
-                            " // (2 * gpu.sms))) * tile.e)))"
+                            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
+                            " max(tile.g * tile.m, tile.m * tile.e)))"
                         ),
                     ),
                 ),
@@ -917,49 +880,49 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(min(estimate.part2 * 16, M * E) * bytes_of(T)) +"
                 " (estimate.part3 if given.bias else 0.0) +"
                 " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0) + estimate.part7 *"
-                " max(1.0 - estimate.part5 / max(estimate.part7, 1.0), 0.0))) / rate.memory, estimate.part31,"
-                " estimate.part44, (estimate.part45 *"
-                " (estimate.part47 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part20)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43 * estimate.part48 + estimate.part30) +"
-                " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part44 + estimate.part49)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part51) / rate.clock +"
+                " max(1.0 - estimate.part5 / max(estimate.part7, 1.0), 0.0))) / rate.memory, estimate.part32,"
+                " estimate.part45, (estimate.part46 *"
+                " (estimate.part48 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part44 * estimate.part49 + estimate.part31) +"
+                " max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part50) + fitted.nest_not_overlapped *"
+                " (estimate.part32 + estimate.part45 + estimate.part50)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part52) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) + estimate.part52 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part52, 1.0), 0.0) +"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) + estimate.part53 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
                 " float(min(M * groups * 32, M * E) * bytes_of(T)) +"
                 " (float(min(M * groups * 32, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part53 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0),"
-                " 0.0))) / rate.memory, estimate.part77, estimate.part88,"
-                " (estimate.part89 * (estimate.part90 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part69)) * 4.0 + log2(float(estimate.part69)) * 4.0 +"
-                " log2(float(estimate.part65)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part87 *"
-                " max(estimate.part51 / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
-                " max(estimate.part89 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part77 + estimate.part88 + estimate.part91)) +"
+                " (0.0 + estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
+                " 0.0))) / rate.memory, estimate.part78, estimate.part89,"
+                " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part70)) * 4.0 + log2(float(estimate.part70)) * 4.0 +"
+                " log2(float(estimate.part66)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part88 *"
+                " max(estimate.part52 / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
+                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part92) + fitted.nest_not_overlapped *"
+                " (estimate.part78 + estimate.part89 + estimate.part92)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part53 * max(1.0 - estimate.part5 / max(estimate.part53, 1.0), 0.0) + 1.0 *"
-                " estimate.part53 * max(1.0 - estimate.part5 /"
-                " max(estimate.part53 * min(estimate.part122 / estimate.part123, 1.0), 1.0), 0.0)) +"
-                " (estimate.part124 * max(1.0 - estimate.part5 / max(estimate.part124, 1.0), 0.0) + 1.0 *"
-                " estimate.part124 * max(1.0 - estimate.part5 /"
-                " max(estimate.part124 * min(estimate.part122 / estimate.part123, 1.0), 1.0), 0.0)) +"
+                " (0.0 + (estimate.part54 * max(1.0 - estimate.part5 / max(estimate.part54, 1.0), 0.0) + 1.0 *"
+                " estimate.part54 * max(1.0 - estimate.part5 /"
+                " max(estimate.part54 * min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)) +"
+                " (estimate.part121 * max(1.0 - estimate.part5 / max(estimate.part121, 1.0), 0.0) + 1.0 *"
+                " estimate.part121 * max(1.0 - estimate.part5 /"
+                " max(estimate.part121 * min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)) +"
                 " (float(E * 4) * max(1.0 - estimate.part5 / max(float(E * 4), 1.0), 0.0) + 1.0 * float(E * 4) *"
-                " max(1.0 - estimate.part5 / max(float(E * 4) * min(estimate.part122 / estimate.part123, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part125 + estimate.part125 + estimate.part125)) /"
-                " rate.memory, estimate.part123 * estimate.part135 / rate.clock, estimate.part151,"
-                " (max(estimate.part123 / estimate.part122, 1.0) *"
-                " (estimate.part157 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part158 + estimate.part159 + estimate.part160 + estimate.part161 + 0.0 +"
-                " estimate.part158 + estimate.part159 + estimate.part160 + estimate.part161 + 1.0 *"
-                " (0.0 + log2(float(estimate.part108)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part150 *"
-                " estimate.part48 + estimate.part135) +"
-                " max(max(estimate.part123 / estimate.part122, 1.0) * estimate.part157 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part162) + fitted.nest_not_overlapped *"
-                " (estimate.part123 * estimate.part135 / rate.clock + estimate.part151 + estimate.part162))"
+                " max(1.0 - estimate.part5 / max(float(E * 4) * min(estimate.part119 / estimate.part120, 1.0), 1.0),"
+                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part122 + estimate.part122 + estimate.part122)) /"
+                " rate.memory, estimate.part120 * estimate.part131 / rate.clock, estimate.part147,"
+                " (max(estimate.part120 / estimate.part119, 1.0) *"
+                " (estimate.part153 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part154 + estimate.part155 + estimate.part156 + estimate.part157 + 0.0 +"
+                " estimate.part154 + estimate.part155 + estimate.part156 + estimate.part157 + 1.0 *"
+                " (0.0 + log2(float(estimate.part107)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part146 *"
+                " estimate.part49 + estimate.part131) +"
+                " max(max(estimate.part120 / estimate.part119, 1.0) * estimate.part153 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part158) + fitted.nest_not_overlapped *"
+                " (estimate.part120 * estimate.part131 / rate.clock + estimate.part147 + estimate.part158))"
             ),
             terms=(
                 ("stride3.block_maxima", "max(groups, 0) * cdiv(max(E // groups, 0), 256) if M > 1 else 0"),
@@ -980,20 +943,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.elements",
                     (
-                        "max(tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16),"
-                        " fit(groups, 2 * gpu.tile // max(fit(M,"
-                        " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
-                        " tile.q2, fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                        " (2 * gpu.sms))))) * fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M"
-                        " // (2 * gpu.sms))) * tile.q2, tile.q *"
-                        " fit(groups, 2 * gpu.tile // max(fit(M,"
-                        " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
-                        " tile.q2, fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                        " (2 * gpu.sms))))) * fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M"
-                        " // (2 * gpu.sms))), tile.q * fit(M,"
-                        " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) * tile.e,"
-                        " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
-                        " tile.r * tile.e)"
+                        "max(tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16), tile.g *"
+                        " tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m * tile.r *"
+                        " tile.e)"
                     ),
                 ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
@@ -1015,101 +967,102 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part10", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
                 ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part12", "256.0 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "256.0 * estimate.part9 * estimate.part10 * 4.0"),
-                ("estimate.part14", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part15", "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)"),
-                ("estimate.part16", "gcd(16, E // groups, 256, 16)"),
+                ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part14", "256.0 * estimate.part9 * estimate.part10 * 4.0"),
+                ("estimate.part15", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part16", "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)"),
+                ("estimate.part17", "gcd(16, E // groups, 256, 16)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "max(min(min(estimate.part15 if estimate.part14"
+                        "max(min(min(estimate.part16 if estimate.part15"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part15 if gcd(16, stride2.logits, 16) < 16"
-                        " else gcd(16, stride2.logits, 16), estimate.part16, 16 // bytes_of(T))"
+                        " else 1, tile.m), min(min(estimate.part16 if gcd(16, stride2.logits, 16) < 16"
+                        " else gcd(16, stride2.logits, 16), estimate.part17, 16 // bytes_of(T))"
                         " if stride1.logits == 1 else 1, next_power_of_2(16)))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
                         "cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
                         " if next_power_of_2(16) >= 128 else next_power_of_2(16)"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
-                        "max(min(estimate.part17, tile.m * tile.g * tile.i_block * next_power_of_2(16) *"
+                        "max(min(estimate.part18, tile.m * tile.g * tile.i_block * next_power_of_2(16) *"
                         " next_power_of_2(16) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part19))"),
-                (
-                    "estimate.part21",
-                    (
-                        "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part19,"
-                        " next_power_of_2(16)))"
-                    ),
-                ),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
                 (
                     "estimate.part22",
                     (
-                        "cdiv(tile.i_block, min(tile.i_block,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part19, next_power_of_2(16) *"
-                        " next_power_of_2(16))))"
+                        "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part20,"
+                        " next_power_of_2(16)))"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "cdiv(cdiv(16, estimate.part18) * estimate.part18, estimate.part20) *"
-                        " cdiv(next_power_of_2(16), estimate.part21) * estimate.part22"
+                        "cdiv(tile.i_block, min(tile.i_block,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part20, next_power_of_2(16) *"
+                        " next_power_of_2(16))))"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i_block *"
-                        " next_power_of_2(16) * next_power_of_2(16))))"
+                        "cdiv(cdiv(16, estimate.part19) * estimate.part19, estimate.part21) *"
+                        " cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.g *"
-                        " tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i_block *"
+                        " next_power_of_2(16) * next_power_of_2(16))))"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "min(min(estimate.part15 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part16, 4)"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.g *"
+                        " tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "min(min(estimate.part16 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part17, 4)"
                         " if stride1.bias == 1 else 1, next_power_of_2(16))"
                     ),
                 ),
-                ("estimate.part27", "cdiv(next_power_of_2(16), estimate.part21) * estimate.part22"),
+                ("estimate.part28", "cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
                         " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23 * estimate.part24 * estimate.part25) +"
-                        " ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23 * estimate.part24) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part23 * estimate.part24 * estimate.part25,"
-                        " estimate.part23 * estimate.part24, estimate.part22 * estimate.part24 * estimate.part25,"
-                        " estimate.part27 * estimate.part24 * estimate.part25))) + 1.0"
+                        " float(estimate.part24 * estimate.part25 * estimate.part26) +"
+                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24 * estimate.part25) if given.bias else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part24 * estimate.part25 * estimate.part26,"
+                        " estimate.part24 * estimate.part25, estimate.part23 * estimate.part25 * estimate.part26,"
+                        " estimate.part28 * estimate.part25 * estimate.part26))) + 1.0"
                     ),
                 ),
-                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part30", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.logits == 1"
-                        " else 1.0), 256.0 * (estimate.part11 if 256.0 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part13 * (1.0 + fitted.nest_load_run /"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, 256.0 *"
+                        " (estimate.part11 if 256.0 >= float(stride2.logits) else 1.0) if stride1.logits == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part14 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, 256.0 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
                         " * estimate.part9 * estimate.part10 * estimate.part11 * 8.0 *"
@@ -1125,13 +1078,13 @@ DESCRIPTION = runtime.Description(
                         " if stride2.group_maxima == 1 else 1.0), 16.0 * estimate.part9 *"
                         " (estimate.part10 if 16.0 * estimate.part9 >= float(stride2.group_maxima) else 1.0)"
                         " if stride1.group_maxima == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
+                        " ((estimate.part29 - min(min(estimate.part29, 255.0), estimate.part30)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part31", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part30 / rate.clock"),
+                ("estimate.part32", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part31 / rate.clock"),
                 (
-                    "estimate.part32",
+                    "estimate.part33",
                     (
                         "min(1 if gcd(16, stride2.block_maxima, stride1.block_maxima, M) < 16"
                         " else gcd(16, stride2.block_maxima, stride1.block_maxima, M), 16, 2)"
@@ -1139,7 +1092,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part34",
                     (
                         "min(1 if gcd(16, stride3.block_maxima, stride1.block_maxima, groups) < 16"
                         " else gcd(16, stride3.block_maxima, stride1.block_maxima, groups), 16, 2)"
@@ -1147,7 +1100,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part35",
                     (
                         "min(1 if gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1) < 16"
                         " else gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1), 16, 2)"
@@ -1155,15 +1108,15 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part36",
                     (
-                        "max(min(estimate.part32, tile.m), min(estimate.part33, tile.g),"
-                        " min(estimate.part34, tile.i_block))"
+                        "max(min(estimate.part33, tile.m), min(estimate.part34, tile.g),"
+                        " min(estimate.part35, tile.i_block))"
                     ),
                 ),
-                ("estimate.part36", "float(estimate.part22 * estimate.part24 * estimate.part25)"),
+                ("estimate.part37", "float(estimate.part23 * estimate.part25 * estimate.part26)"),
                 (
-                    "estimate.part37",
+                    "estimate.part38",
                     (
                         "min(1 if gcd(16, stride2.group_maxima, stride1.group_maxima, M) < 16"
                         " else gcd(16, stride2.group_maxima, stride1.group_maxima, M), 16, 2)"
@@ -1171,7 +1124,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part39",
                     (
                         "min(1 if gcd(16, stride3.group_maxima, stride1.group_maxima, groups) < 16"
                         " else gcd(16, stride3.group_maxima, stride1.group_maxima, groups), 16, 2)"
@@ -1179,616 +1132,591 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part40",
                     (
-                        "max(min(estimate.part37, tile.m), min(estimate.part38, tile.g),"
+                        "max(min(estimate.part38, tile.m), min(estimate.part39, tile.g),"
                         " min(min(1 if gcd(16, stride3.group_maxima, stride2.group_maxima, 16) < 16"
                         " else gcd(16, stride3.group_maxima, stride2.group_maxima, 16), gcd(16, 16), 2)"
                         " if stride1.group_maxima == 1 else 1, next_power_of_2(16)))"
                     ),
                 ),
-                ("estimate.part40", "float(estimate.part27 * estimate.part24 * estimate.part25)"),
+                ("estimate.part41", "float(estimate.part28 * estimate.part25 * estimate.part26)"),
                 (
-                    "estimate.part41",
-                    "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part19, next_power_of_2(16)))",
+                    "estimate.part42",
+                    "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part20, next_power_of_2(16)))",
                 ),
-                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part19))"),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part24 + estimate.part22 + estimate.part27 *"
-                        " estimate.part24 * estimate.part25 * 2 + estimate.part23 * estimate.part24 * estimate.part25"
-                        " * (31 + (1 if given.bias else 0)) + estimate.part23 * 5 + estimate.part27 * 2 +"
-                        " estimate.part23 * estimate.part24 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25,"
-                        " estimate.part17)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part23 * estimate.part24, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(16) * next_power_of_2(16) * tile.i_block *"
-                        " tile.g, config.warps * gpu.warp_size)) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part23 * estimate.part24))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part24 * estimate.part25,"
-                        " estimate.part35)) + (0.0 if min(estimate.part35,"
-                        " cdiv(tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part27 * estimate.part24 * estimate.part25,"
-                        " estimate.part39)) + (0.0 if min(estimate.part39,"
-                        " cdiv(next_power_of_2(16) * tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part40)) / 1.0) +"
-                        " (0.0 + estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part41)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part41 else 0.0)) * 1.0 +"
-                        " estimate.part40 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part20 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part43", "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
                 (
                     "estimate.part44",
                     (
-                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part25 + estimate.part23 + estimate.part28 *"
+                        " estimate.part25 * estimate.part26 * 2 + estimate.part24 * estimate.part25 * estimate.part26"
+                        " * (31 + (1 if given.bias else 0)) + estimate.part24 * 5 + estimate.part28 * 2 +"
+                        " estimate.part24 * estimate.part25 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
+                        " estimate.part18)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part24 * estimate.part25, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(16) * next_power_of_2(16) * tile.i_block *"
+                        " tile.g, config.warps * gpu.warp_size)) == estimate.part20"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24 * estimate.part25))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part25 * estimate.part26,"
+                        " estimate.part36)) + (0.0 if min(estimate.part36,"
+                        " cdiv(tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part37)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part28 * estimate.part25 * estimate.part26,"
+                        " estimate.part40)) + (0.0 if min(estimate.part40,"
+                        " cdiv(next_power_of_2(16) * tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0) +"
+                        " (0.0 + estimate.part37 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+                        " (fitted.nest_across_warps if estimate.part22 > estimate.part42 else 0.0)) * 1.0 +"
+                        " estimate.part41 * (fitted.nest_shuffle * log2(float(estimate.part43)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part43 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
+                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
                         "max(float(cdiv(estimate.part8, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part29, 255.0), estimate.part30),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + (estimate.part13 if given.bias else 0.0)), 1.0)), 32.0),"
+                        " max(0.0 * (0.0 + estimate.part12 + (estimate.part14 if given.bias else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part46", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part47", "0.0 + 1.0 * (1.0 / estimate.part46)"),
-                ("estimate.part48", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part49", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part50", "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))"),
-                ("estimate.part51", "float(fit(32, estimate.part50 // gpu.warp_size))"),
-                ("estimate.part52", "float(min(M * groups * 32, estimate.part6) * 8)"),
-                ("estimate.part53", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
-                ("estimate.part54", "tiles(M, 1) * tiles(groups, 1)"),
-                ("estimate.part55", "float(max(groups, 1)) / float(max(groups, 1))"),
-                ("estimate.part56", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part57", "1.0 * float(max(estimate.part1, 1)) * estimate.part55 * estimate.part56 * 8.0"),
-                ("estimate.part58", "32.0 * estimate.part55 * estimate.part56 * 8.0"),
-                ("estimate.part59", "32.0 * estimate.part55 * estimate.part56 * float(bytes_of(T))"),
-                ("estimate.part60", "32.0 * estimate.part55 * estimate.part56 * 4.0"),
+                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part48", "0.0 + 1.0 * (1.0 / estimate.part47)"),
+                ("estimate.part49", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part50", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part51", "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))"),
+                ("estimate.part52", "float(fit(32, estimate.part51 // gpu.warp_size))"),
+                ("estimate.part53", "float(min(M * groups * 32, estimate.part6) * 8)"),
+                ("estimate.part54", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
+                ("estimate.part55", "tiles(M, 1) * tiles(groups, 1)"),
+                ("estimate.part56", "float(max(groups, 1)) / float(max(groups, 1))"),
+                ("estimate.part57", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part58", "1.0 * float(max(estimate.part1, 1)) * estimate.part56 * estimate.part57 * 8.0"),
+                ("estimate.part59", "32.0 * estimate.part56 * estimate.part57 * 8.0"),
+                ("estimate.part60", "32.0 * estimate.part56 * estimate.part57 * float(bytes_of(T))"),
+                ("estimate.part61", "32.0 * estimate.part56 * estimate.part57 * 4.0"),
                 (
-                    "estimate.part61",
+                    "estimate.part62",
                     (
-                        "max(min(estimate.part32, 1), min(estimate.part33, 1),"
-                        " min(estimate.part34, next_power_of_2(estimate.part1)))"
+                        "max(min(estimate.part33, 1), min(estimate.part34, 1),"
+                        " min(estimate.part35, next_power_of_2(estimate.part1)))"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part63",
                     (
                         "cdiv(next_power_of_2(estimate.part1), 8 if next_power_of_2(estimate.part1) >= 1024"
                         " and divides(64, estimate.part1) else 4) if next_power_of_2(estimate.part1) >= 128"
                         " else next_power_of_2(estimate.part1)"
                     ),
                 ),
-                ("estimate.part63", "fit(32, estimate.part50 // gpu.warp_size) * gpu.warp_size"),
-                ("estimate.part64", "max(min(estimate.part61, estimate.part50 // estimate.part63), 1)"),
-                ("estimate.part65", "min(estimate.part63, cdiv(next_power_of_2(estimate.part1), estimate.part64))"),
-                ("estimate.part66", "cdiv(1, min(1, cdiv(estimate.part63 * estimate.part64, next_power_of_2(2))))"),
+                ("estimate.part64", "fit(32, estimate.part51 // gpu.warp_size) * gpu.warp_size"),
+                ("estimate.part65", "max(min(estimate.part62, estimate.part51 // estimate.part64), 1)"),
+                ("estimate.part66", "min(estimate.part64, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
+                ("estimate.part67", "cdiv(1, min(1, cdiv(estimate.part64 * estimate.part65, next_power_of_2(2))))"),
                 (
-                    "estimate.part67",
+                    "estimate.part68",
                     (
-                        "cdiv(cdiv(max(estimate.part1, 1), estimate.part62) * estimate.part62, estimate.part65) *"
-                        " estimate.part66 * estimate.part66"
+                        "cdiv(cdiv(max(estimate.part1, 1), estimate.part63) * estimate.part63, estimate.part66) *"
+                        " estimate.part67 * estimate.part67"
                     ),
                 ),
-                ("estimate.part68", "max(min(estimate.part37, 1), min(estimate.part38, 1))"),
-                ("estimate.part69", "min(estimate.part63, cdiv(next_power_of_2(32), estimate.part64))"),
-                ("estimate.part70", "cdiv(next_power_of_2(32), estimate.part69) * estimate.part66 * estimate.part66"),
+                ("estimate.part69", "max(min(estimate.part38, 1), min(estimate.part39, 1))"),
+                ("estimate.part70", "min(estimate.part64, cdiv(next_power_of_2(32), estimate.part65))"),
+                ("estimate.part71", "cdiv(next_power_of_2(32), estimate.part70) * estimate.part67 * estimate.part67"),
                 (
-                    "estimate.part71",
+                    "estimate.part72",
                     (
-                        "min(1 if estimate.part14 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        "min(1 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part73",
                     (
                         "cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
                         " if next_power_of_2(2) >= 128 else next_power_of_2(2)"
                     ),
                 ),
                 (
-                    "estimate.part73",
-                    (
-                        "cdiv(cdiv(2, estimate.part72) * estimate.part72,"
-                        " min(estimate.part63, cdiv(next_power_of_2(2), estimate.part64))) * estimate.part66 *"
-                        " estimate.part66"
-                    ),
-                ),
-                (
                     "estimate.part74",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + (2.0 if estimate.part68 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part70) + (float(bytes_of(T)) / 4.0 if min(estimate.part71, 1) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part70) +"
-                        " (fitted.nest_scalar_registers * float(estimate.part70) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part67, estimate.part70, estimate.part73))) + 1.0"
+                        "cdiv(cdiv(2, estimate.part73) * estimate.part73,"
+                        " min(estimate.part64, cdiv(next_power_of_2(2), estimate.part65))) * estimate.part67 *"
+                        " estimate.part67"
                     ),
                 ),
-                ("estimate.part75", "min(min(estimate.part74, 255.0), rate.registers / float(estimate.part63))"),
                 (
-                    "estimate.part76",
+                    "estimate.part75",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part56"
-                        " if stride3.block_maxima == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part56 if estimate.part55 >= float(stride3.block_maxima) else 1.0)"
+                        "16.0 + (0.0 + (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part68) + (2.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part71) + (float(bytes_of(T)) / 4.0 if min(estimate.part72, 1) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part71) +"
+                        " (fitted.nest_scalar_registers * float(estimate.part71) if given.bias else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part68, estimate.part71, estimate.part74))) + 1.0"
+                    ),
+                ),
+                ("estimate.part76", "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part64))"),
+                (
+                    "estimate.part77",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part58 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part57"
+                        " if stride3.block_maxima == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part57 if estimate.part56 >= float(stride3.block_maxima) else 1.0)"
                         " if stride2.block_maxima == 1 else 1.0), float(max(estimate.part1, 1)) *"
-                        " (estimate.part55 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
-                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part58 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56"
-                        " if stride3.group_maxima == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part56 if estimate.part55 >= float(stride3.group_maxima) else 1.0)"
-                        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part56 if stride2.logits == 1 else 1.0) *"
+                        " (estimate.part56 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
+                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part57"
+                        " if stride3.group_maxima == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part57 if estimate.part56 >= float(stride3.group_maxima) else 1.0)"
+                        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part60 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride2.logits == 1 else 1.0) *"
                         " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part60 * (1.0 + fitted.nest_load_run / 4.0) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " 2.0 * estimate.part55 * estimate.part56 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part56 if stride3.best == 1"
-                        " else 1.0), estimate.part55 * (estimate.part56 if estimate.part55 >= float(stride3.best)"
+                        " (estimate.part61 * (1.0 + fitted.nest_load_run / 4.0) if given.bias else 0.0) * 1.0 / 1.0 +"
+                        " 2.0 * estimate.part56 * estimate.part57 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part57 if stride3.best == 1"
+                        " else 1.0), estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.best)"
                         " else 1.0) if stride2.best == 1 else 1.0), 2.0 *"
-                        " (estimate.part55 if 2.0 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) *"
+                        " (estimate.part56 if 2.0 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) *"
                         " 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part74 - estimate.part75) * float(estimate.part63) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part75 - estimate.part76) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part77", "float(cdiv(estimate.part54, gpu.sms)) * estimate.part76 / rate.clock"),
-                ("estimate.part78", "0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0"),
-                ("estimate.part79", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
-                ("estimate.part80", "gcd(16, stride2.best, stride1.best, M) < 16"),
-                ("estimate.part81", "gcd(16, stride3.best, stride1.best, groups) < 16"),
-                ("estimate.part82", "gcd(16, stride3.best, stride2.best, 2) < 16"),
+                ("estimate.part78", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part77 / rate.clock"),
+                ("estimate.part79", "0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0"),
+                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)"),
+                ("estimate.part81", "gcd(16, stride2.best, stride1.best, M) < 16"),
+                ("estimate.part82", "gcd(16, stride3.best, stride1.best, groups) < 16"),
+                ("estimate.part83", "gcd(16, stride3.best, stride2.best, 2) < 16"),
                 (
-                    "estimate.part83",
+                    "estimate.part84",
                     (
-                        "max(min(min(1 if estimate.part80 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
+                        "max(min(min(1 if estimate.part81 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
                         " if stride3.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part81 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
+                        " min(min(1 if estimate.part82 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
                         " if stride2.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
+                        " min(min(1 if estimate.part83 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
                         " if stride1.best == 1 else 1, next_power_of_2(2)))"
                     ),
                 ),
-                ("estimate.part84", "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part64))"),
+                ("estimate.part85", "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part65))"),
                 (
-                    "estimate.part85",
+                    "estimate.part86",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if estimate.part69 > estimate.part84 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
+                        " (fitted.nest_across_warps if estimate.part70 > estimate.part85 else 0.0)"
                     ),
                 ),
-                ("estimate.part86", "min(gpu.warp_size, cdiv(next_power_of_2(estimate.part1), estimate.part64))"),
-                (
-                    "estimate.part87",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part66) + float(estimate.part70) *"
-                        " (0.0 + (estimate.part78 + 1.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (2.0 if given.bias else 0.0)) + float(cdiv(next_power_of_2(32), estimate.part69) * 8) +"
-                        " float(estimate.part67) * (0.0 + estimate.part78) + 0.0) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part67, estimate.part61)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(next_power_of_2(32), estimate.part63)) == 0"
-                        " else estimate.part79)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part70, min(estimate.part71, 1))) +"
-                        " (0.0 if min(estimate.part71, 1, cdiv(next_power_of_2(32), estimate.part63)) == 0"
-                        " else estimate.part79)) / 1.0 + ((fitted.nest_access * float(estimate.part70) +"
-                        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part63)) == 0 else estimate.part79)) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part73, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(next_power_of_2(2), estimate.part63)) == estimate.part64"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part73))) / 1.0) +"
-                        " (0.0 + float(estimate.part73) * estimate.part85 * 4.0 + float(estimate.part70) *"
-                        " estimate.part85 * 4.0 + float(estimate.part70) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part86 else 0.0)) * 4.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part87", "min(gpu.warp_size, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
                 (
                     "estimate.part88",
                     (
-                        "float(cdiv(estimate.part54, gpu.sms) * estimate.part63) * estimate.part87 / rate.lanes /"
-                        " rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part67) + float(estimate.part71) *"
+                        " (0.0 + (estimate.part79 + 1.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
+                        " (2.0 if given.bias else 0.0)) + float(cdiv(next_power_of_2(32), estimate.part70) * 8) +"
+                        " float(estimate.part68) * (0.0 + estimate.part79) + 0.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part62)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(next_power_of_2(32), estimate.part64)) == 0"
+                        " else estimate.part80)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part71, min(estimate.part72, 1))) +"
+                        " (0.0 if min(estimate.part72, 1, cdiv(next_power_of_2(32), estimate.part64)) == 0"
+                        " else estimate.part80)) / 1.0 + ((fitted.nest_access * float(estimate.part71) +"
+                        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part64)) == 0 else estimate.part80)) / 1.0"
+                        " if given.bias else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part74, estimate.part84)) +"
+                        " (0.0 if min(estimate.part84, cdiv(next_power_of_2(2), estimate.part64)) == estimate.part65"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
+                        " (0.0 + float(estimate.part74) * estimate.part86 * 4.0 + float(estimate.part71) *"
+                        " estimate.part86 * 4.0 + float(estimate.part71) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+                        " (fitted.nest_across_warps if estimate.part66 > estimate.part87 else 0.0)) * 4.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part89",
                     (
-                        "max(float(cdiv(estimate.part54, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part75, rate.threads) / float(estimate.part63),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part57 + estimate.part58 + estimate.part59 +"
-                        " (estimate.part60 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part64) * estimate.part88 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
-                ("estimate.part90", "0.0 + 1.0 * (3.0 / estimate.part46)"),
-                ("estimate.part91", "float(estimate.part54) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part92",
+                    "estimate.part90",
+                    (
+                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) / float(estimate.part64),"
+                        " float(gpu.shared_bytes) / max(0.0 *"
+                        " (0.0 + estimate.part58 + estimate.part59 + estimate.part60 +"
+                        " (estimate.part61 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part91", "0.0 + 1.0 * (3.0 / estimate.part47)"),
+                ("estimate.part92", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part93",
                     (
                         "gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits, stride2.ids, stride2.gates,"
                         " stride2.saved_expert)"
                     ),
                 ),
-                ("estimate.part93", "max(estimate.part92 if estimate.part92 < 16 else 1, 1)"),
+                ("estimate.part94", "max(estimate.part93 if estimate.part93 < 16 else 1, 1)"),
                 (
-                    "estimate.part94",
-                    "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
-                ),
-                ("estimate.part95", "fit(groups, 2 * gpu.tile // max(estimate.part94 * tile.q2, estimate.part94))"),
-                (
-                    "estimate.part96",
+                    "estimate.part95",
                     (
-                        "max(min(min(estimate.part93 if estimate.part80"
-                        " else gcd(16, stride2.best, stride1.best, M), 16, 2) if stride3.best == 1"
-                        " else 1, estimate.part94), min(min(estimate.part93 if estimate.part81"
+                        "max(min(min(estimate.part94 if estimate.part81"
+                        " else gcd(16, stride2.best, stride1.best, M), 16, 2) if stride3.best == 1 else 1, tile.m),"
+                        " min(min(estimate.part94 if estimate.part82"
                         " else gcd(16, stride3.best, stride1.best, groups), 16, 2) if stride2.best == 1"
-                        " else 1, estimate.part95), min(min(estimate.part93 if estimate.part82"
+                        " else 1, tile.g), min(min(estimate.part94 if estimate.part83"
                         " else gcd(16, stride3.best, stride2.best, 2), 16, 2) if stride1.best == 1 else 1, tile.q2))"
                     ),
                 ),
                 (
-                    "estimate.part97",
+                    "estimate.part96",
                     (
-                        "max(min(estimate.part96, min(max(estimate.part95 * estimate.part94 * tile.q2, tile.q *"
-                        " estimate.part95 * estimate.part94, tile.q * estimate.part94 * tile.e, estimate.part94 *"
-                        " tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part95, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
+                        " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part98", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part97))"),
+                ("estimate.part97", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part96))"),
+                (
+                    "estimate.part98",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.q2)))",
+                ),
                 (
                     "estimate.part99",
-                    (
-                        "cdiv(estimate.part94, min(estimate.part94,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part97, tile.q2)))"
-                    ),
+                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.m * tile.q2))",
                 ),
                 (
                     "estimate.part100",
-                    (
-                        "min(estimate.part95, cdiv(config.warps * gpu.warp_size * estimate.part97, estimate.part94 *"
-                        " tile.q2))"
-                    ),
+                    "cdiv(tile.q2, estimate.part97) * estimate.part98 * cdiv(tile.g, estimate.part99)",
                 ),
                 (
                     "estimate.part101",
-                    "cdiv(tile.q2, estimate.part98) * estimate.part99 * cdiv(estimate.part95, estimate.part100)",
+                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.g * tile.m))",
                 ),
                 (
                     "estimate.part102",
-                    (
-                        "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part97, estimate.part95 *"
-                        " estimate.part94))"
-                    ),
+                    "float(estimate.part98 * cdiv(tile.g, estimate.part99) * cdiv(tile.q, estimate.part101))",
                 ),
                 (
                     "estimate.part103",
-                    "float(estimate.part99 * cdiv(estimate.part95, estimate.part100) * cdiv(tile.q, estimate.part102))",
-                ),
-                (
-                    "estimate.part104",
                     (
-                        "max(min(min(estimate.part93 if estimate.part14"
+                        "max(min(min(estimate.part94 if estimate.part15"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, estimate.part94), min(min(estimate.part93 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part94 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part105", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part97))"),
-                ("estimate.part106", "float(cdiv(tile.e, estimate.part105) * estimate.part99)"),
+                ("estimate.part104", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part96))"),
+                ("estimate.part105", "float(cdiv(tile.e, estimate.part104) * estimate.part98)"),
                 (
-                    "estimate.part107",
+                    "estimate.part106",
                     (
-                        "min(min(estimate.part93 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+                        "min(min(estimate.part94 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, tile.e)"
                     ),
                 ),
-                ("estimate.part108", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part97, tile.e))"),
+                ("estimate.part107", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.e))"),
                 (
-                    "estimate.part109",
-                    "float(cdiv(tile.e, estimate.part105) * cdiv(tile.r, estimate.part108) * estimate.part99)",
+                    "estimate.part108",
+                    "float(cdiv(tile.e, estimate.part104) * cdiv(tile.r, estimate.part107) * estimate.part98)",
                 ),
-                ("estimate.part110", "float(cdiv(tile.r, estimate.part108) * estimate.part99)"),
+                ("estimate.part109", "float(cdiv(tile.r, estimate.part107) * estimate.part98)"),
+                (
+                    "estimate.part110",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if min(estimate.part72, tile.m) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part109"
+                    ),
+                ),
                 (
                     "estimate.part111",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if min(estimate.part71, estimate.part94) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part110"
-                    ),
-                ),
-                (
-                    "estimate.part112",
-                    (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(0.0 + (2.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part101) + float(estimate.part101) + fitted.nest_registers *"
-                        " float(estimate.part101), estimate.part103 + fitted.nest_registers * 1.0), 0.0 +"
+                        " max(max(max(max(max(0.0 + (2.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part100) + float(estimate.part100) + fitted.nest_registers *"
+                        " float(estimate.part100), estimate.part102 + fitted.nest_registers * 1.0), 0.0 +"
                         " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part106 + ((1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part105)) if given.bias else 0.0) + estimate.part109 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part105) * estimate.part99,"
-                        " cdiv(tile.e, estimate.part105)))), estimate.part111 + estimate.part110 +"
-                        " fitted.nest_registers * estimate.part110), estimate.part111 + 0.0 + fitted.nest_registers *"
-                        " estimate.part110)"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part105 + ((1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.e, estimate.part104)) if given.bias else 0.0) + estimate.part108 +"
+                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part104) * estimate.part98,"
+                        " cdiv(tile.e, estimate.part104)))), estimate.part110 + estimate.part109 +"
+                        " fitted.nest_registers * estimate.part109), estimate.part110 + 0.0 + fitted.nest_registers *"
+                        " estimate.part109)"
                     ),
                 ),
-                ("estimate.part113", "config.stages if estimate.part97 > 1 else 1"),
-                ("estimate.part114", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part115", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part94))"),
-                ("estimate.part116", "float(max(groups, 1)) / float(cdiv(max(groups, 1), estimate.part95))"),
-                ("estimate.part117", "1.0 * estimate.part114 * estimate.part115 * estimate.part116 * 8.0"),
-                ("estimate.part118", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part119", "1.0 * estimate.part118 * estimate.part115 * float(bytes_of(T))"),
-                ("estimate.part120", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part121", "1.0 * estimate.part120 * estimate.part115 * float(bytes_of(T))"),
+                ("estimate.part112", "config.stages if estimate.part96 > 1 else 1"),
+                ("estimate.part113", "2.0 / float(cdiv(2, tile.q2))"),
+                ("estimate.part114", "1.0 * estimate.part113 * estimate.part11 * estimate.part10 * 8.0"),
+                ("estimate.part115", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part116", "1.0 * estimate.part115 * estimate.part11 * float(bytes_of(T))"),
+                ("estimate.part117", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part118", "1.0 * estimate.part117 * estimate.part11 * float(bytes_of(T))"),
                 (
-                    "estimate.part122",
+                    "estimate.part119",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part112, 255.0), estimate.part29),"
+                        "max(min(min(min(rate.registers / min(min(estimate.part111, 255.0), estimate.part30),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part113 - 1) * (0.0 + estimate.part117), 0.0), 0.0 *"
-                        " (0.0 + estimate.part119 + (1.0 * estimate.part118 * 4.0 if given.bias else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part121)), 1.0)), 32.0), 1.0)"
+                        " max(max(max(max(float(estimate.part112 - 1) * (0.0 + estimate.part114), 0.0), 0.0 *"
+                        " (0.0 + estimate.part116 + (1.0 * estimate.part115 * 4.0 if given.bias else 0.0))), 0.0 *"
+                        " (0.0 + estimate.part118)), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part123", "float(cdiv(tiles(M, estimate.part94), gpu.sms))"),
-                ("estimate.part124", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
-                ("estimate.part125", "float(M * K * 4)"),
-                ("estimate.part126", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part127", "estimate.part126 * cdiv(kept, tile.q) * cdiv(groups, estimate.part95)"),
-                ("estimate.part128", "estimate.part127 * cdiv(2, tile.q2) * 144"),
+                ("estimate.part120", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part121", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
+                ("estimate.part122", "float(M * K * 4)"),
+                ("estimate.part123", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
+                ("estimate.part124", "estimate.part123 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
+                ("estimate.part125", "estimate.part124 * cdiv(2, tile.q2) * 144"),
                 (
-                    "estimate.part129",
+                    "estimate.part126",
                     (
-                        "float(estimate.part128) * (0.0 + estimate.part117 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part115 if stride3.best == 1"
-                        " else 1.0), estimate.part116 * (estimate.part115"
-                        " if estimate.part116 >= float(stride3.best) else 1.0) if stride2.best == 1 else 1.0),"
-                        " estimate.part114 * (estimate.part116 if estimate.part114 >= float(stride2.best) else 1.0)"
+                        "float(estimate.part125) * (0.0 + estimate.part114 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.best == 1"
+                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.best)"
+                        " else 1.0) if stride2.best == 1 else 1.0), estimate.part113 *"
+                        " (estimate.part10 if estimate.part113 >= float(stride2.best) else 1.0)"
                         " if stride1.best == 1 else 1.0) * 8.0)) * 1.0 / 1.0)"
                     ),
                 ),
-                ("estimate.part130", "max(1.0, estimate.part115 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part131",
+                    "estimate.part127",
                     (
-                        "float(estimate.part126 * 12) * (0.0 + estimate.part119 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part130, estimate.part118 *"
-                        " (estimate.part115 if estimate.part118 >= float(stride2.logits) else 1.0)"
+                        "float(estimate.part123 * 12) * (0.0 + estimate.part116 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part115 *"
+                        " (estimate.part11 if estimate.part115 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part118 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part118 if stride1.bias == 1 else 1.0) *"
+                        " (1.0 * estimate.part115 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part115 if stride1.bias == 1 else 1.0) *"
                         " 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part132",
+                    "estimate.part128",
                     (
-                        "0.0 + estimate.part121 * (1.0 + fitted.nest_load_run /"
-                        " (estimate.part130 * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "0.0 + estimate.part118 * (1.0 + fitted.nest_load_run /"
+                        " (estimate.part13 * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part133", "1.0 * estimate.part120 * estimate.part115 * 4.0"),
-                ("estimate.part134", "estimate.part126 * cdiv(kept, tile.q) * 12"),
+                ("estimate.part129", "1.0 * estimate.part117 * estimate.part11 * 4.0"),
+                ("estimate.part130", "estimate.part123 * cdiv(kept, tile.q) * 12"),
                 (
-                    "estimate.part135",
+                    "estimate.part131",
                     (
-                        "(0.0 + estimate.part129 + 0.0 + 0.0 + estimate.part131 + float(cdiv(K, tile.r)) *"
-                        " estimate.part132 + estimate.part129 + 0.0 + 0.0 + estimate.part131 + float(cdiv(K, tile.r))"
-                        " * (estimate.part132 + estimate.part133 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part115 if stride2.ids == 1 else 1.0),"
-                        " estimate.part120 * (estimate.part115 if estimate.part120 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part133 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part115 if stride2.gates == 1"
-                        " else 1.0), estimate.part120 * (estimate.part115"
-                        " if estimate.part120 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
-                        " 4.0)) + estimate.part133 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part115 if stride2.saved_expert == 1 else 1.0), estimate.part120 *"
-                        " (estimate.part115 if estimate.part120 >= float(stride2.saved_expert) else 1.0)"
+                        "(0.0 + estimate.part126 + 0.0 + 0.0 + estimate.part127 + float(cdiv(K, tile.r)) *"
+                        " estimate.part128 + estimate.part126 + 0.0 + 0.0 + estimate.part127 + float(cdiv(K, tile.r))"
+                        " * (estimate.part128 + estimate.part129 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.ids == 1 else 1.0),"
+                        " estimate.part117 * (estimate.part11 if estimate.part117 >= float(stride2.ids) else 1.0)"
+                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part129 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.gates == 1"
+                        " else 1.0), estimate.part117 * (estimate.part11"
+                        " if estimate.part117 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+                        " 4.0)) + estimate.part129 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part11 if stride2.saved_expert == 1 else 1.0), estimate.part117 *"
+                        " (estimate.part11 if estimate.part117 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part112 - min(min(estimate.part112, 255.0), estimate.part29)) *"
+                        " ((estimate.part111 - min(min(estimate.part111, 255.0), estimate.part30)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part128, estimate.part127 * 144, estimate.part134, estimate.part126 * 12,"
+                        " float(max(estimate.part125, estimate.part124 * 144, estimate.part130, estimate.part123 * 12,"
                         " cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part136",
+                    "estimate.part132",
                     (
-                        "float(estimate.part128) * (fitted.nest_issue * float(estimate.part101 * 12) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part101, estimate.part96)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part113 > 1 else 0.0)))"
+                        "float(estimate.part125) * (fitted.nest_issue * float(estimate.part100 * 12) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part100, estimate.part95)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part112 > 1 else 0.0)))"
                     ),
                 ),
-                ("estimate.part137", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
+                ("estimate.part133", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
                 (
-                    "estimate.part138",
+                    "estimate.part134",
                     (
-                        "float(estimate.part127 * 144) * (fitted.nest_issue *"
-                        " (float(cdiv(estimate.part95, estimate.part100) * 3 + estimate.part99 *"
-                        " cdiv(estimate.part95, estimate.part100) * 11) + estimate.part103 * estimate.part137) + 0.0 +"
-                        " (0.0 + float(estimate.part99 * cdiv(estimate.part95, estimate.part100)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part97)))) +"
-                        " (fitted.nest_across_warps if estimate.part98 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part97)) else 0.0)) * 1.0) +"
+                        "float(estimate.part124 * 144) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.g, estimate.part99) * 3 + estimate.part98 * cdiv(tile.g, estimate.part99) *"
+                        " 11) + estimate.part102 * estimate.part133) + 0.0 +"
+                        " (0.0 + float(estimate.part98 * cdiv(tile.g, estimate.part99)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part96)))) +"
+                        " (fitted.nest_across_warps if estimate.part97 >"
+                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part96)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0))"
                     ),
                 ),
+                ("estimate.part135", "min(tile.g, cdiv(gpu.warp_size * estimate.part96, tile.m * tile.q2))"),
                 (
-                    "estimate.part139",
-                    "min(estimate.part95, cdiv(gpu.warp_size * estimate.part97, estimate.part94 * tile.q2))",
+                    "estimate.part136",
+                    (
+                        "float(estimate.part130) * (fitted.nest_issue *"
+                        " float(cdiv(tile.e, estimate.part104) * estimate.part98 * cdiv(tile.q, estimate.part101) * 4"
+                        " + estimate.part98 * cdiv(tile.q, estimate.part101) * 6) + 0.0 +"
+                        " (0.0 + float(estimate.part98 * cdiv(tile.q, estimate.part101)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part135)) +"
+                        " (fitted.nest_across_warps if estimate.part99 > estimate.part135 else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
+                    ),
                 ),
+                ("estimate.part137", "min(tile.q, cdiv(gpu.warp_size * estimate.part96, tile.g * tile.m))"),
+                (
+                    "estimate.part138",
+                    (
+                        "float(estimate.part123 * 12) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.e, estimate.part104) * 24 + cdiv(tile.e, estimate.part104) *"
+                        " estimate.part98 * (33 + (1 if given.bias else 0))) + estimate.part108 * estimate.part133) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part104) * estimate.part98,"
+                        " estimate.part103)) + (0.0 if min(estimate.part103,"
+                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part96"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part105)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part104), estimate.part106)) +"
+                        " (0.0 if min(estimate.part106, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part96"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.e, estimate.part104)))) / 1.0 if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part105 * (fitted.nest_shuffle * log2(float(estimate.part137)) +"
+                        " (fitted.nest_across_warps if estimate.part101 > estimate.part137 else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0))"
+                    ),
+                ),
+                ("estimate.part139", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part140",
                     (
-                        "float(estimate.part134) * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part105) * estimate.part99 * cdiv(tile.q, estimate.part102) * 4"
-                        " + estimate.part99 * cdiv(tile.q, estimate.part102) * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part99 * cdiv(tile.q, estimate.part102)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part139)) +"
-                        " (fitted.nest_across_warps if estimate.part100 > estimate.part139 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
+                        " min(estimate.part72, tile.m))) +"
+                        " (0.0 if min(estimate.part72, tile.m, estimate.part139) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part141",
-                    "min(tile.q, cdiv(gpu.warp_size * estimate.part97, estimate.part95 * estimate.part94))",
-                ),
-                (
-                    "estimate.part142",
                     (
-                        "float(estimate.part126 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part105) * 24 + cdiv(tile.e, estimate.part105) *"
-                        " estimate.part99 * (33 + (1 if given.bias else 0))) + estimate.part109 * estimate.part137) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part105) * estimate.part99,"
-                        " estimate.part104)) + (0.0 if min(estimate.part104,"
-                        " cdiv(tile.e * estimate.part94, config.warps * gpu.warp_size)) == estimate.part97"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part106)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part105), estimate.part107)) +"
-                        " (0.0 if min(estimate.part107, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part97"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.e, estimate.part105)))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part106 * (fitted.nest_shuffle * log2(float(estimate.part141)) +"
-                        " (fitted.nest_across_warps if estimate.part102 > estimate.part141 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part143", "cdiv(tile.r * estimate.part94, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part144",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part108) * estimate.part99,"
-                        " min(estimate.part71, estimate.part94))) +"
-                        " (0.0 if min(estimate.part71, estimate.part94, estimate.part143) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part110)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part145",
-                    (
-                        "0.0 + estimate.part110 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part97)))) +"
-                        " (fitted.nest_across_warps if estimate.part105 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part97)) else 0.0)) *"
+                        "0.0 + estimate.part109 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part96)))) +"
+                        " (fitted.nest_across_warps if estimate.part104 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part96)) else 0.0)) *"
                         " (fitted.select_pass_crossings * 12.0)"
                     ),
                 ),
                 (
+                    "estimate.part142",
+                    (
+                        "max(min(min(estimate.part94 if gcd(16, stride1.ids, M) < 16"
+                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
+                        " min(min(estimate.part94 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+                        " if stride1.ids == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part143",
+                    (
+                        "max(min(min(estimate.part94 if gcd(16, stride1.gates, M) < 16"
+                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part94 if gcd(16, stride2.gates, K) < 16"
+                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part144",
+                    (
+                        "max(min(min(estimate.part94 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part94 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                ("estimate.part145", "min(tile.r, cdiv(gpu.warp_size * estimate.part96, tile.e))"),
+                (
                     "estimate.part146",
                     (
-                        "max(min(min(estimate.part93 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, estimate.part94),"
-                        " min(min(estimate.part93 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
+                        "fitted.nest_prologue + (0.0 + estimate.part132 + estimate.part134 + estimate.part136 +"
+                        " estimate.part138 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part107) * estimate.part98 *"
+                        " (23 + (2 if normalise else 0))) + estimate.part140 + estimate.part141 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part132 + estimate.part134 + estimate.part136 +"
+                        " estimate.part138 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part107) * estimate.part98 *"
+                        " (25 + (8 if normalise else 0))) +"
+                        " (estimate.part140 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98, estimate.part142)) +"
+                        " (0.0 if min(estimate.part142, estimate.part139) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
+                        " estimate.part143)) + (0.0 if min(estimate.part143, estimate.part139) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
+                        " estimate.part144)) + (0.0 if min(estimate.part144, estimate.part139) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0) +"
+                        " estimate.part141 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part98 * (1 if normalise else 0)) + 0.0 +"
+                        " (0.0 + float(estimate.part98) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part145)) +"
+                        " (fitted.nest_across_warps if estimate.part107 > estimate.part145 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part147",
                     (
-                        "max(min(min(estimate.part93 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, estimate.part94),"
-                        " min(min(estimate.part93 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part146 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part148",
                     (
-                        "max(min(min(estimate.part93 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1"
-                        " else 1, estimate.part94), min(min(estimate.part93"
-                        " if gcd(16, stride2.saved_expert, K) < 16 else gcd(16, stride2.saved_expert, K), 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, tile.r))"
+                        "float(estimate.part125) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part112 - 1))))"
                     ),
                 ),
-                ("estimate.part149", "min(tile.r, cdiv(gpu.warp_size * estimate.part97, tile.e))"),
+                ("estimate.part149", "float(estimate.part124 * 144) * (0.0 / estimate.part47)"),
+                ("estimate.part150", "float(estimate.part130) * (0.0 / estimate.part47)"),
+                ("estimate.part151", "float(estimate.part123 * 12) * (1.0 / estimate.part47)"),
+                ("estimate.part152", "float(cdiv(K, tile.r)) * (2.0 / estimate.part47)"),
                 (
-                    "estimate.part150",
+                    "estimate.part153",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part136 + estimate.part138 + estimate.part140 +"
-                        " estimate.part142 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part108) * estimate.part99 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part144 + estimate.part145 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part136 + estimate.part138 + estimate.part140 +"
-                        " estimate.part142 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part108) * estimate.part99 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part144 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part108) * estimate.part99, estimate.part146)) +"
-                        " (0.0 if min(estimate.part146, estimate.part143) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part110)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part108) * estimate.part99,"
-                        " estimate.part147)) + (0.0 if min(estimate.part147, estimate.part143) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part110)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part108) * estimate.part99,"
-                        " estimate.part148)) + (0.0 if min(estimate.part148, estimate.part143) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part110)) / 1.0) +"
-                        " estimate.part145 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part99 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part99) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part149)) +"
-                        " (fitted.nest_across_warps if estimate.part108 > estimate.part149 else 0.0)) * 1.0) + 0.0))"
+                        "0.0 + estimate.part148 + estimate.part149 + estimate.part150 + estimate.part151 +"
+                        " estimate.part152 + estimate.part148 + estimate.part149 + estimate.part150 + estimate.part151"
+                        " + estimate.part152 + 1.0 * (0.0 / estimate.part47)"
                     ),
                 ),
+                ("estimate.part154", "float(estimate.part124 * 144) * (0.0 + log2(float(estimate.part97)) * 1.0)"),
                 (
-                    "estimate.part151",
+                    "estimate.part155",
                     (
-                        "float(cdiv(tiles(M, estimate.part94), gpu.sms) * config.warps * gpu.warp_size) *"
-                        " estimate.part150 / rate.lanes / rate.clock"
+                        "float(estimate.part130) * (0.0 + log2(float(estimate.part99)) *"
+                        " (fitted.select_pass_crossings * 12.0))"
                     ),
                 ),
-                (
-                    "estimate.part152",
-                    (
-                        "float(estimate.part128) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part113 - 1))))"
-                    ),
-                ),
-                ("estimate.part153", "float(estimate.part127 * 144) * (0.0 / estimate.part46)"),
-                ("estimate.part154", "float(estimate.part134) * (0.0 / estimate.part46)"),
-                ("estimate.part155", "float(estimate.part126 * 12) * (1.0 / estimate.part46)"),
-                ("estimate.part156", "float(cdiv(K, tile.r)) * (2.0 / estimate.part46)"),
+                ("estimate.part156", "float(estimate.part123 * 12) * (0.0 + log2(float(estimate.part101)) * 1.0)"),
                 (
                     "estimate.part157",
                     (
-                        "0.0 + estimate.part152 + estimate.part153 + estimate.part154 + estimate.part155 +"
-                        " estimate.part156 + estimate.part152 + estimate.part153 + estimate.part154 + estimate.part155"
-                        " + estimate.part156 + 1.0 * (0.0 / estimate.part46)"
-                    ),
-                ),
-                ("estimate.part158", "float(estimate.part127 * 144) * (0.0 + log2(float(estimate.part98)) * 1.0)"),
-                (
-                    "estimate.part159",
-                    (
-                        "float(estimate.part134) * (0.0 + log2(float(estimate.part100)) *"
+                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part104)) *"
                         " (fitted.select_pass_crossings * 12.0))"
                     ),
                 ),
-                ("estimate.part160", "float(estimate.part126 * 12) * (0.0 + log2(float(estimate.part102)) * 1.0)"),
-                (
-                    "estimate.part161",
-                    (
-                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part105)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part162", "float(tiles(M, estimate.part94)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part158", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -2011,10 +1939,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_groups_2",
-                    programs=(
-                        "tiles(M, fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                        " (2 * gpu.sms))))"
-                    ),
+                    programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("logits", "bias", "ids", "gates", "saved_expert", "best"),
@@ -2022,7 +1947,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "M",
                         "dtype(call.int)",
-                        "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
+                        "tile.m",
                         "config.overlap",
                         "tile.r",
                         "K",
@@ -2038,12 +1963,7 @@ DESCRIPTION = runtime.Description(
                         "given.bias",
                         "tile.q",
                         "kept",
-                        (
-                            "fit(groups, 2 * gpu.tile // max(fit(M,"
-                            " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
-                            " tile.q2, fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms)))))"
-                        ),
+                        "tile.g",
                         "groups",
                         "tile.q2",
                         "config.stages",

@@ -115,7 +115,7 @@ DESCRIPTION = runtime.Description(
                         "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(16, launch.elements // 64) if launch.elements >= 1024"
+                            "fit(16, launch.elements // 64) if (kept > 64 or K > 64) and launch.elements >= 1024"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),

@@ -180,10 +180,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "'pointers' if config.variant_1 == 'chunked' else 'pointers'"
                         " if config.variant_1 == 'chunked_staged' else 'tma' if gpu.capability == 90"
-                        " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0"
-                        " and H > 0 and D > 0 and aligned.k and stride1.k == 1"
-                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
+                        " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
                         " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g"
                         " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
                         " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
@@ -305,10 +305,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "'pointers' if config.variant_2 == 'chunked' else 'pointers'"
                         " if config.variant_2 == 'chunked_staged' else 'tma' if gpu.capability == 90"
-                        " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0"
-                        " and H > 0 and D > 0 and aligned.k and stride1.k == 1"
-                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
+                        " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
                         " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g"
                         " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
                         " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
@@ -4162,8 +4162,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
                 (
                     "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
-                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
-                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
+                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
                     " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
                     " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
                     " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
@@ -4212,8 +4213,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
                 (
                     "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
-                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
-                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
+                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
                     " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
                     " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
                     " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"

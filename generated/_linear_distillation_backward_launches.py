@@ -1122,8 +1122,8 @@ DESCRIPTION = runtime.Description(
                         " if want_dx else 0) if launch2.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
                         " + fitted.gemm_stalls * (estimate.gemm2.computing + estimate.gemm2.narrow)) /"
                         " estimate.gemm2.occupancy) * (1.0 + 0.01 * max(estimate.gemm2.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch2.resident > 0 and launch2.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm2.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch2.resident > 0 and estimate.gemm2.turns > 1.0"
+                        " and launch2.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm2.occupancy +"
                         " float(launch2.rows * launch2.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch2.split > 1"
                         " else (1.0 if want_dx else 0.0) / rate.lanes +"
@@ -1423,9 +1423,9 @@ DESCRIPTION = runtime.Description(
                         " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
                         " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.v * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+                        " and split.m == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
+                        " float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else (1.0 if want_dw else 0.0) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
@@ -3501,8 +3501,8 @@ DESCRIPTION = runtime.Description(
                         " if want_dx else 0) if launch2.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
                         " + fitted.gemm_stalls * (estimate.gemm2.computing + estimate.gemm2.narrow)) /"
                         " estimate.gemm2.occupancy) * (1.0 + 0.01 * max(estimate.gemm2.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch2.resident > 0 and launch2.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm2.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch2.resident > 0 and estimate.gemm2.turns > 1.0"
+                        " and launch2.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm2.occupancy +"
                         " float(launch2.rows * launch2.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch2.split > 1"
                         " else (1.0 if want_dx else 0.0) / rate.lanes +"
@@ -3896,10 +3896,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),
@@ -6077,8 +6077,8 @@ DESCRIPTION = runtime.Description(
                         " if want_dx else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
                         " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
                         " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
                         " else (1.0 if want_dx else 0.0) / rate.lanes +"
@@ -6378,9 +6378,9 @@ DESCRIPTION = runtime.Description(
                         " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
                         " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.v * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+                        " and split.m == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
+                        " float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else (1.0 if want_dw else 0.0) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if launch.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
@@ -8923,8 +8923,8 @@ DESCRIPTION = runtime.Description(
                         " if want_dx else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
                         " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
                         " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
                         " else (1.0 if want_dx else 0.0) / rate.lanes +"
@@ -9291,10 +9291,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),
@@ -12170,8 +12170,8 @@ DESCRIPTION = runtime.Description(
                         " if want_dx else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
                         " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
                         " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
                         " else (1.0 if want_dx else 0.0) / rate.lanes +"
@@ -12486,9 +12486,9 @@ DESCRIPTION = runtime.Description(
                         " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
                         " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.v * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+                        " and split.m == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
+                        " float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dw or aligned.dw_total"
                         " and (stride1.dw_total == 1 and K % 16 == 0"
@@ -15684,8 +15684,8 @@ DESCRIPTION = runtime.Description(
                         " if want_dx else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
                         " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
                         " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
                         " else (1.0 if want_dx else 0.0) / rate.lanes +"
@@ -16042,10 +16042,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),
@@ -19094,8 +19094,8 @@ DESCRIPTION = runtime.Description(
                         " if want_dw else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
                         " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
                         " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
                         " else (1.0 if want_dw else 0.0) / rate.lanes +"
@@ -19408,9 +19408,9 @@ DESCRIPTION = runtime.Description(
                         " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
                         " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.v == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+                        " and split.v == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
+                        " float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dx or aligned.dx_total"
                         " and (stride1.dx_total == 1 and K % 16 == 0"
@@ -22596,8 +22596,8 @@ DESCRIPTION = runtime.Description(
                         " if want_dw else 0) if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles"
                         " + fitted.gemm_stalls * (estimate.gemm1.computing + estimate.gemm1.narrow)) /"
                         " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
                         " else (1.0 if want_dw else 0.0) / rate.lanes +"
@@ -22952,10 +22952,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),

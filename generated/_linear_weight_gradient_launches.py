@@ -605,8 +605,8 @@ DESCRIPTION = runtime.Description(
                         " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
                         " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
                         " else float((4 if act != 'identity' else 0) + (1 if act != 'identity' and given.bias else 0)"
@@ -955,9 +955,9 @@ DESCRIPTION = runtime.Description(
                         " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
                         " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+                        " and split.m == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
+                        " float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
                         " and K > 0 and describable(N, stride2.dw, bytes.dw) or aligned.dw"
@@ -2460,8 +2460,8 @@ DESCRIPTION = runtime.Description(
                         " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
                         " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
                         " else float((4 if act != 'identity' else 0) + (1 if act != 'identity' and given.bias else 0)"
@@ -2978,10 +2978,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),

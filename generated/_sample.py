@@ -396,27 +396,32 @@ def sample_filtered_2(
 
 @triton.jit
 def sample_filtered_merge_2(
-    top_k_ptr, candidates_ptr, above_window_ptr, candidate_keys_ptr, selected_ptr,
-    top_k_stride_0, candidates_stride_0, above_window_stride_0, candidate_keys_stride_0, candidate_keys_stride_1,
-    selected_stride_0,
+    logits_ptr, top_k_ptr, above_window_ptr, window_low_ptr, candidates_ptr, candidate_keys_ptr, selected_ptr,
+    logits_stride_0, logits_stride_1, top_k_stride_0, above_window_stride_0, window_low_stride_0, candidates_stride_0,
+    candidate_keys_stride_0, candidate_keys_stride_1, selected_stride_0,
     V, lines,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, HAS_CANDIDATES: tl.constexpr, HAS_TOP_K: tl.constexpr,
-    HAS_ABOVE_WINDOW: tl.constexpr, BLOCK_CANDIDATE: tl.constexpr, HAS_CANDIDATE_KEYS: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr,
+    HAS_ABOVE_WINDOW: tl.constexpr, HAS_WINDOW_LOW: tl.constexpr, HAS_CANDIDATES: tl.constexpr,
+    BLOCK_CANDIDATE: tl.constexpr, HAS_CANDIDATE_KEYS: tl.constexpr, BLOCK_AGAIN: tl.constexpr,
     HAS_SELECTED: tl.constexpr,
 ):
     """Merges the partial results. Writes selected."""
     b = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        if HAS_TOP_K and (HAS_TOP_K or HAS_TOP_P):
+            kl.prefetch(top_k_ptr + b * top_k_stride_0, True)
     kl.pdl_wait(OVERLAP)
-    candidates = tl.load(candidates_ptr + b * candidates_stride_0).to(INT) if HAS_CANDIDATES else 0
-    candidate_hi = kl.ceil_div(candidates, 16) * 16
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     top_k = tl.load(top_k_ptr + b * top_k_stride_0).to(INT) if HAS_TOP_K else 0
     above_window = tl.load(above_window_ptr + b * above_window_stride_0) if HAS_ABOVE_WINDOW else 0
+    window_low = tl.load(window_low_ptr + b * window_low_stride_0).to(INT) if HAS_WINDOW_LOW else 0
+    candidates = tl.load(candidates_ptr + b * candidates_stride_0).to(INT) if HAS_CANDIDATES else 0
+    candidate_hi = kl.ceil_div(candidates, 16) * 16
 
     # The key that is wanted lies between low and high.
-    top_k_minus_above_window = tl.cast(top_k, tl.int64) - 1 - above_window
-    low, high, surplus, deficit = kl.whole_range(top_k_minus_above_window, (1,), INT)
+    top_k_term = tl.cast(top_k, tl.int64) - 1
+    low, high, surplus, deficit = kl.whole_range(top_k_term - above_window, (1,), INT)
     while kl.any(low < high):
         pivot = kl.next_pivot(low, high, surplus, deficit)
         weight = tl.zeros((BLOCK_CANDIDATE,), INT)
@@ -441,46 +446,18 @@ def sample_filtered_merge_2(
         above_min = tl.min(above, 0, keep_dims=True)
         below_max = tl.max(below, 0, keep_dims=True)
         low, high, surplus, deficit = kl.narrowed_range(
-            low, high, surplus, deficit, weight_sum, top_k_minus_above_window, above_min, below_max
+            low, high, surplus, deficit, weight_sum, top_k_term - above_window, above_min, below_max
         )
-    if HAS_SELECTED:
-        tl.store(tl.broadcast_to(selected_ptr + b * selected_stride_0, (1,)), low.to(INT))
-
-
-@triton.jit
-def sample_filtered_merge_3(
-    logits_ptr, top_k_ptr, above_window_ptr, selected_ptr, window_low_ptr, checked_ptr,
-    logits_stride_0, logits_stride_1, top_k_stride_0, above_window_stride_0, selected_stride_0, window_low_stride_0,
-    checked_stride_0,
-    V,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr,
-    HAS_ABOVE_WINDOW: tl.constexpr, HAS_SELECTED: tl.constexpr, HAS_WINDOW_LOW: tl.constexpr, BLOCK_AGAIN: tl.constexpr,
-    HAS_CHECKED: tl.constexpr,
-):
-    """Merges the partial results. Writes checked."""
-    b = tl.program_id(0).to(INT)
-    if OVERLAP == "prefetch":
-        if HAS_TOP_K and (HAS_TOP_K or HAS_TOP_P):
-            kl.prefetch(top_k_ptr + b * top_k_stride_0, True)
-    kl.pdl_wait(OVERLAP)
-
-    # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-    top_k = tl.load(top_k_ptr + b * top_k_stride_0).to(INT) if HAS_TOP_K else 0
-    above_window = tl.load(above_window_ptr + b * above_window_stride_0) if HAS_ABOVE_WINDOW else 0
-    selected = tl.load(selected_ptr + b * selected_stride_0).to(INT) if HAS_SELECTED else 0
-    window_low = tl.load(window_low_ptr + b * window_low_stride_0).to(INT) if HAS_WINDOW_LOW else 0
-    top_k_term = tl.cast(top_k, tl.int64) - 1
-    top_k_test = (top_k_term >= 0) & ((top_k_term < above_window) | (selected < window_low))
-    again_hi = tl.where(top_k_test, V, 0)
-
-    # The key that is wanted lies between low and high.
-    low, high, surplus, deficit = kl.whole_range(top_k_term, (1,), INT)
-    while kl.any(low < high):
-        pivot = kl.next_pivot(low, high, surplus, deficit)
+    mask = (top_k_term >= 0) & ((top_k_term - above_window < 0) | (low < window_low))
+    again_hi = tl.where(mask, V, 0)
+    again_end = kl.loop_end(0, again_hi, True, INT)
+    low_2, high, surplus, deficit = kl.whole_range(top_k_term, (1,), INT)
+    while kl.any(low_2 < high):
+        pivot = kl.next_pivot(low_2, high, surplus, deficit)
         weight = tl.zeros((BLOCK_AGAIN,), INT)
         above = tl.full((BLOCK_AGAIN,), kl.highest(INT), INT)
         below = tl.full((BLOCK_AGAIN,), kl.lowest(INT), INT)
-        for again_start in range(0, again_hi, BLOCK_AGAIN):
+        for again_start in range(0, again_end, BLOCK_AGAIN):
             again = again_start + tl.arange(0, BLOCK_AGAIN).to(INT)
             again_mask = again < again_hi
 
@@ -492,12 +469,12 @@ def sample_filtered_merge_3(
         weight_sum = tl.sum(weight, 0, keep_dims=True)
         above_min = tl.min(above, 0, keep_dims=True)
         below_max = tl.max(below, 0, keep_dims=True)
-        low, high, surplus, deficit = kl.narrowed_range(
-            low, high, surplus, deficit, weight_sum, top_k_term, above_min, below_max
+        low_2, high, surplus, deficit = kl.narrowed_range(
+            low_2, high, surplus, deficit, weight_sum, top_k_term, above_min, below_max
         )
-    if HAS_CHECKED:
-        checked_out = tl.where(top_k_test, low, selected).to(INT)
-        tl.store(tl.broadcast_to(checked_ptr + b * checked_stride_0, (1,)), checked_out)
+    if HAS_SELECTED:
+        selected_ptrs = selected_ptr + b * selected_stride_0
+        tl.store(tl.broadcast_to(selected_ptrs, (1,)), tl.where(mask, low_2, low).to(INT))
 
 
 @triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0"])
@@ -549,14 +526,14 @@ def sample_filtered_partials(
 
 @triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
 def sample_filtered_partials_2(
-    logits_ptr, temperature_ptr, checked_ptr, partial_max_ptr, partial_sum_ptr,
-    logits_stride_0, logits_stride_1, temperature_stride_0, checked_stride_0, partial_max_stride_0,
+    logits_ptr, temperature_ptr, selected_ptr, partial_max_ptr, partial_sum_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, selected_stride_0, partial_max_stride_0,
     partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     v_part_tiles, V, B, split_v,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_V: tl.constexpr, V_SECTORS: tl.constexpr, HAS_TEMPERATURE: tl.constexpr, ONE_V_TILE: tl.constexpr,
     PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    HAS_CHECKED: tl.constexpr, HAS_TOP_K: tl.constexpr,
+    HAS_SELECTED: tl.constexpr, HAS_TOP_K: tl.constexpr,
 ):
     """Programs share each row and list its likely keys, and one selects among those. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -581,7 +558,7 @@ def sample_filtered_partials_2(
     v_lanes = tl.arange(0, BLOCK_V).to(INT)[None, :]
     logits_offset = b * logits_stride_0
     v_shift = logits_offset % PEEL
-    checked = tl.load(checked_ptr + b * checked_stride_0, b_mask, other=0).to(INT) if HAS_CHECKED else 0
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + b * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, b_mask & v_parts_mask)
 
@@ -603,7 +580,7 @@ def sample_filtered_partials_2(
         z = kl.load_row(logits_ptrs, b_mask, v_tile, EVICT).to(tl.float32)
 
         # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-        in_top_k = z >= kl.from_order_key(checked) if HAS_TOP_K else True
+        in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
 
         # let s = (z - greatest) / heat
         s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
@@ -616,7 +593,7 @@ def sample_filtered_partials_2(
 
 
 @triton.jit(do_not_specialize=["B", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
-def sample_filtered_merge_4(
+def sample_filtered_merge_3(
     partial_max_ptr, partial_sum_ptr, greatest_ptr, row_sum_ptr,
     partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1, greatest_stride_0,
     row_sum_stride_0,
@@ -648,15 +625,15 @@ def sample_filtered_merge_4(
 
 @triton.jit(do_not_specialize=["B"])
 def sample_filtered_3(
-    logits_ptr, temperature_ptr, top_p_ptr, checked_ptr, greatest_ptr, row_sum_ptr, tile_weights_ptr,
-    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, checked_stride_0, greatest_stride_0,
+    logits_ptr, temperature_ptr, top_p_ptr, selected_ptr, greatest_ptr, row_sum_ptr, tile_weights_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, selected_stride_0, greatest_stride_0,
     row_sum_stride_0, tile_weights_stride_0, tile_weights_stride_1,
     v_tile_tiles, V, B,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_V_TILE: tl.constexpr, lines_2: tl.constexpr,
     BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr, USED_COLUMN: tl.constexpr,
     BLOCK_LINE: tl.constexpr, EVEN_LINE: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr,
     HAS_TOP_P: tl.constexpr, ALIGN: tl.constexpr, COLUMN_SECTORS: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
-    HAS_CHECKED: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_TILE_WEIGHTS: tl.constexpr,
+    HAS_SELECTED: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_TILE_WEIGHTS: tl.constexpr,
 ):
     """Programs share each row and list its likely keys, and one selects among those. Writes tile_weights."""
     pid = tl.program_id(0).to(INT)
@@ -692,7 +669,7 @@ def sample_filtered_3(
     logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
     logits_mask = b_mask & v_tile_mask & line_mask & column_mask & (logits_index < V)
     z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-    checked = tl.load(checked_ptr + b * checked_stride_0, b_mask, other=0).to(INT) if HAS_CHECKED else 0
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
 
     # let greatest = max(v: z)
     greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask)
@@ -705,7 +682,7 @@ def sample_filtered_3(
     row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-    in_top_k = z >= kl.from_order_key(checked) if HAS_TOP_K else True
+    in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
     mask = line_mask & (logits_index < V) & in_top_k
     temperature_exp = tl.exp((z - greatest) / temperature if HAS_TEMPERATURE else z - greatest)
     top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
@@ -718,32 +695,27 @@ def sample_filtered_3(
 
 
 @triton.jit(do_not_specialize=["B"])
-def sample_filtered_merge_5(
-    logits_ptr, temperature_ptr, top_p_ptr, checked_ptr, greatest_ptr, row_sum_ptr, tile_weights_ptr, window_low_2_ptr,
-    window_high_2_ptr, candidates_2_ptr, above_window_2_ptr, sample_keys_ptr, window_first_ptr, window_size_ptr,
-    at_pivots_ptr, narrowed_ptr,
-    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, checked_stride_0, greatest_stride_0,
+def sample_filtered_merge_4(
+    logits_ptr, temperature_ptr, top_p_ptr, selected_ptr, greatest_ptr, row_sum_ptr, tile_weights_ptr, window_low_2_ptr,
+    window_high_2_ptr, candidates_2_ptr, above_window_2_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, selected_stride_0, greatest_stride_0,
     row_sum_stride_0, tile_weights_stride_0, tile_weights_stride_1, window_low_2_stride_0, window_high_2_stride_0,
-    candidates_2_stride_0, above_window_2_stride_0, sample_keys_stride_0, sample_keys_stride_1, window_first_stride_0,
-    window_size_stride_0, at_pivots_stride_0, at_pivots_stride_1, narrowed_stride_0,
+    candidates_2_stride_0, above_window_2_stride_0,
     B,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_PLACE: tl.constexpr, sample_2: tl.constexpr,
-    EVEN_PLACE: tl.constexpr, FULL_PLACE: tl.constexpr, USED_PLACE: tl.constexpr, BLOCK_DRAWN: tl.constexpr,
-    EVEN_DRAWN: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr, V: tl.constexpr,
-    HAS_TEMPERATURE: tl.constexpr, HAS_CHECKED: tl.constexpr, HAS_ROW_SUM: tl.constexpr, BLOCK_V_TILE: tl.constexpr,
-    lines_2: tl.constexpr, EVEN_V_TILE: tl.constexpr, HAS_TILE_WEIGHTS: tl.constexpr, RANKS: tl.constexpr,
-    BEST: tl.constexpr, ALL_RANKS: tl.constexpr, HAS_WINDOW_LOW_2: tl.constexpr, HAS_WINDOW_HIGH_2: tl.constexpr,
-    HAS_CANDIDATES_2: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr, HAS_SAMPLE_KEYS: tl.constexpr,
-    HAS_WINDOW_FIRST: tl.constexpr, HAS_WINDOW_SIZE: tl.constexpr, HAS_AT_PIVOTS: tl.constexpr,
-    HAS_NARROWED: tl.constexpr,
+    EVEN_PLACE: tl.constexpr, BLOCK_DRAWN: tl.constexpr, EVEN_DRAWN: tl.constexpr, OVERLAP: tl.constexpr,
+    HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr, V: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
+    HAS_SELECTED: tl.constexpr, HAS_ROW_SUM: tl.constexpr, BLOCK_V_TILE: tl.constexpr, lines_2: tl.constexpr,
+    EVEN_V_TILE: tl.constexpr, HAS_TILE_WEIGHTS: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr, HAS_WINDOW_LOW_2: tl.constexpr, HAS_WINDOW_HIGH_2: tl.constexpr,
+    HAS_CANDIDATES_2: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr,
 ):
-    """Merges the partial results. Writes window_low_2, window_high_2, candidates_2, above_window_2, sample_keys,
-    window_first, window_size, at_pivots, narrowed."""
+    """Merges the partial results. Writes window_low_2, window_high_2, candidates_2, above_window_2."""
     pid_b = tl.program_id(0).to(INT)
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
     b_mask = b < B
     place = tl.arange(0, BLOCK_PLACE).to(INT)[None, :]
-    place_mask = ((place < sample_2) | EVEN_PLACE | (place < FULL_PLACE)) & (place < USED_PLACE)
+    place_mask = (place < sample_2) | EVEN_PLACE
     drawn = tl.arange(0, BLOCK_DRAWN).to(INT)[None, :]
     drawn_mask = (drawn < sample_2) | EVEN_DRAWN
     if OVERLAP == "prefetch":
@@ -767,7 +739,7 @@ def sample_filtered_merge_5(
     logits_ptrs = logits_ptr + b * logits_stride_0 + logits_index * logits_stride_1
     logits_mask = b_mask & drawn_mask & (logits_index < V)
     z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-    checked = tl.load(checked_ptr + b * checked_stride_0, b_mask, other=0).to(INT) if HAS_CHECKED else 0
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
 
     # let greatest = max(v: z)
     greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask)
@@ -793,7 +765,7 @@ def sample_filtered_merge_5(
     total = tl.sum(total_acc, 1, keep_dims=True)
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-    in_top_k = z >= kl.from_order_key(checked) if HAS_TOP_K else True
+    in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
     keys = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
     top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
     keys = kl.fixed_point(tl.exp(keys), top_p_term)
@@ -806,7 +778,7 @@ def sample_filtered_merge_5(
         selected = kl.extract(keys, tl.arange(0, BLOCK_DRAWN).to(INT)[None, :], place, 1, RANKS)
     else:
         selected = kl.at_rank(keys_best_of, None if ALL_RANKS else place, 1, (BLOCK_B, BLOCK_PLACE))
-    mask = selected > tl.full((), -9223372036854775808, tl.int64)
+    mask_2 = place_mask & (selected > tl.full((), -9223372036854775808, tl.int64))
     selected_float32 = (selected & 2147483647).to(tl.int32).to(tl.float32, bitcast=True)
     selected_sum_before = kl.sum_before(selected_float32, place)
     place_maximum = kl.maximum(kl.sum_before(selected_float32 * selected_float32, place), 0.0)
@@ -814,17 +786,13 @@ def sample_filtered_merge_5(
     total_minus_top_p = total - (tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1)
     total_narrow = kl.narrow(total_minus_top_p - 1, tl.float32)
     total_term = total_narrow / tl.maximum(kl.ceil_div(tl.cast(V, INT), sample_2), 1).to(tl.float32)
-    place_test = selected_sum_before + place_plus_selected <= total_term
+    mask = mask_2 & (selected_sum_before + place_plus_selected <= total_term)
     selected_int = tl.cast((~(selected >> 31)).to(INT).to(INT), INT)
-    selected_term = tl.where(place_mask & mask & place_test, selected_int, kl.lowest(INT))
+    selected_term = tl.where(mask, selected_int, kl.lowest(INT))
     row_max = kl.as_scalar_if_one(kl.max(selected_term, 1, keep_dims=True))
-    place_test_2 = selected_sum_before - place_plus_selected > total_term
-    selected_term = tl.where(place_mask & mask & place_test_2, selected_int, kl.highest(INT))
+    mask = mask_2 & (selected_sum_before - place_plus_selected > total_term)
+    selected_term = tl.where(mask, selected_int, kl.highest(INT))
     row_min = kl.as_scalar_if_one(kl.min(selected_term, 1, keep_dims=True))
-    mask = place_mask & ~(mask & place_test) & ~(mask & place_test_2)
-    place_term = tl.where(mask, tl.cast(place, INT), kl.highest(INT))
-    row_min_2 = kl.as_scalar_if_one(kl.min(place_term, 1, keep_dims=True))
-    total = kl.as_scalar_if_one(tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True))
     if HAS_WINDOW_LOW_2:
         tl.store(window_low_2_ptr + b * window_low_2_stride_0, row_max.to(INT), b_mask)
     if HAS_WINDOW_HIGH_2:
@@ -833,25 +801,13 @@ def sample_filtered_merge_5(
         tl.store(candidates_2_ptr + b * candidates_2_stride_0, tl.cast(0, INT).to(INT), b_mask)
     if HAS_ABOVE_WINDOW_2:
         tl.store(above_window_2_ptr + b * above_window_2_stride_0, tl.cast(0, INT).to(tl.int64), b_mask)
-    if HAS_SAMPLE_KEYS:
-        sample_keys_ptrs = sample_keys_ptr + b * sample_keys_stride_0 + place * sample_keys_stride_1
-        tl.store(sample_keys_ptrs, (~(selected >> 31)).to(INT).to(INT).to(INT), b_mask & place_mask)
-    if HAS_WINDOW_FIRST:
-        tl.store(window_first_ptr + b * window_first_stride_0, row_min_2.to(INT), b_mask)
-    if HAS_WINDOW_SIZE:
-        tl.store(window_size_ptr + b * window_size_stride_0, total.to(INT), b_mask)
-    if HAS_AT_PIVOTS:
-        at_pivots_ptrs = at_pivots_ptr + b * at_pivots_stride_0 + place * at_pivots_stride_1
-        tl.store(at_pivots_ptrs, tl.cast(0, INT).to(tl.int64), b_mask & place_mask & (place < 16))
-    if HAS_NARROWED:
-        tl.store(narrowed_ptr + b * narrowed_stride_0, tl.cast(0, INT).to(INT), b_mask)
 
 
 @triton.jit(do_not_specialize=["B"])
 def sample_filtered_4(
-    logits_ptr, temperature_ptr, top_p_ptr, checked_ptr, window_high_2_ptr, window_low_2_ptr, greatest_ptr, row_sum_ptr,
-    marks_2_ptr, above_window_2_ptr,
-    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, checked_stride_0, window_high_2_stride_0,
+    logits_ptr, temperature_ptr, top_p_ptr, selected_ptr, window_high_2_ptr, window_low_2_ptr, greatest_ptr,
+    row_sum_ptr, marks_2_ptr, above_window_2_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, selected_stride_0, window_high_2_stride_0,
     window_low_2_stride_0, greatest_stride_0, row_sum_stride_0,
     marks_2_stride_0, marks_2_stride_1, marks_2_stride_2,
     above_window_2_stride_0,
@@ -860,7 +816,7 @@ def sample_filtered_4(
     BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr, USED_COLUMN: tl.constexpr,
     BLOCK_LINE: tl.constexpr, EVEN_LINE: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr,
     HAS_TOP_P: tl.constexpr, ALIGN: tl.constexpr, COLUMN_SECTORS: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
-    HAS_CHECKED: tl.constexpr, HAS_WINDOW_HIGH_2: tl.constexpr, HAS_WINDOW_LOW_2: tl.constexpr,
+    HAS_SELECTED: tl.constexpr, HAS_WINDOW_HIGH_2: tl.constexpr, HAS_WINDOW_LOW_2: tl.constexpr,
     HAS_ROW_SUM: tl.constexpr, HAS_MARKS_2: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr,
 ):
     """Programs share each row and list its likely keys, and one selects among those. Writes marks_2, above_window_2."""
@@ -897,7 +853,7 @@ def sample_filtered_4(
     logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + logits_index * logits_stride_1
     logits_mask = b_mask & v_tile_mask & line_mask & column_mask & (logits_index < V)
     z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-    checked = tl.load(checked_ptr + b * checked_stride_0, b_mask, other=0).to(INT) if HAS_CHECKED else 0
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
     if HAS_WINDOW_HIGH_2:
         window_high_2 = tl.load(window_high_2_ptr + b * window_high_2_stride_0, b_mask, other=0).to(INT)
     else:
@@ -918,7 +874,7 @@ def sample_filtered_4(
     row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0, b_mask) if HAS_ROW_SUM else 0.0
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-    in_top_k = z >= kl.from_order_key(checked) if HAS_TOP_K else True
+    in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
     z_test = z <= kl.from_order_key(tl.minimum(window_high_2, 2139095040))
     mask = z >= kl.from_order_key(tl.minimum(window_low_2, 2139095040))
     mask = line_mask & (logits_index < V) & in_top_k & z_test & mask
@@ -1025,298 +981,20 @@ def sample_filtered_5(
 
 
 @triton.jit
-def sample_filtered_6(
-    candidates_2_ptr, window_first_ptr, window_size_ptr, candidate_keys_2_ptr, candidate_weights_ptr, sample_keys_ptr,
-    at_pivots_ptr,
-    candidates_2_stride_0, window_first_stride_0, window_size_stride_0, candidate_keys_2_stride_0,
-    candidate_keys_2_stride_1, candidate_weights_stride_0, candidate_weights_stride_1, sample_keys_stride_0,
-    sample_keys_stride_1, at_pivots_stride_0, at_pivots_stride_1,
-    piece_tiles, lines_2, sample_2,
-    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, V: tl.constexpr, BLOCK_PIVOT: tl.constexpr, EVEN_PIVOT: tl.constexpr,
-    FULL_PIVOT: tl.constexpr, USED_PIVOT: tl.constexpr, BLOCK_IN_PIECE: tl.constexpr, EVEN_IN_PIECE: tl.constexpr,
-    FULL_IN_PIECE: tl.constexpr, USED_IN_PIECE: tl.constexpr, OVERLAP: tl.constexpr, HAS_CANDIDATES_2: tl.constexpr,
-    HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr, BLOCK_TURN: tl.constexpr, HAS_WINDOW_FIRST: tl.constexpr,
-    HAS_WINDOW_SIZE: tl.constexpr, HAS_CANDIDATE_KEYS_2: tl.constexpr, ALIGN: tl.constexpr,
-    HAS_CANDIDATE_WEIGHTS: tl.constexpr, HAS_SAMPLE_KEYS: tl.constexpr, HAS_AT_PIVOTS: tl.constexpr,
-):
-    """Programs share each row and list its likely keys, and one selects among those. Writes at_pivots."""
-    pid = tl.program_id(0).to(INT)
-    b = pid // piece_tiles
-    pid_piece = pid % piece_tiles
-    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None, None, None]
-    piece_mask = piece < tl.cdiv(tl.maximum(tl.minimum(V // 12, V), 1), 256)
-    pivot = tl.arange(0, BLOCK_PIVOT).to(INT)[None, None, :, None]
-    pivot_mask = ((pivot < 16) | EVEN_PIVOT | (pivot < FULL_PIVOT)) & (pivot < USED_PIVOT)
-    in_piece = tl.arange(0, BLOCK_IN_PIECE).to(INT)[None, None, None, :]
-    in_piece_mask = (in_piece < 256) | EVEN_IN_PIECE | (in_piece < FULL_IN_PIECE)
-    in_piece_mask &= in_piece < USED_IN_PIECE
-    kl.pdl_wait(OVERLAP)
-    candidates_2 = tl.load(candidates_2_ptr + b * candidates_2_stride_0).to(INT) if HAS_CANDIDATES_2 else 0
-    turn_hi = tl.maximum(kl.ceil_div(candidates_2, 256) - piece, 0)
-    turn_hi = tl.cdiv(turn_hi, tl.cdiv(tl.maximum(tl.minimum(V // 12, V), 1), 256))
-    turn_end = kl.loop_end(0, turn_hi, piece_mask & (HAS_TOP_K or HAS_TOP_P) & (pivot < 16), INT)
-    window_first = tl.load(window_first_ptr + b * window_first_stride_0).to(INT) if HAS_WINDOW_FIRST else 0
-    window_size = tl.load(window_size_ptr + b * window_size_stride_0).to(INT) if HAS_WINDOW_SIZE else 0
-    b_multiple_of = kl.multiple_of(b * candidate_keys_2_stride_0, ALIGN)
-    b_multiple_of_2 = kl.multiple_of(b * candidate_weights_stride_0, ALIGN)
-    sample_keys_index = window_first + kl.floor_div((pivot + 1) * window_size, 17)
-    sample_keys_offset = sample_keys_index * sample_keys_stride_1
-    sample_keys_mask = pivot_mask & (sample_keys_index >= 0) & (sample_keys_index < sample_2)
-    if HAS_SAMPLE_KEYS:
-        sample_keys = tl.load(
-            sample_keys_ptr + b * sample_keys_stride_0 + sample_keys_offset, sample_keys_mask, other=0
-        ).to(INT)
-    else:
-        sample_keys = 0
-    for turn_start in range(0, turn_end, BLOCK_TURN):
-        turn = turn_start + tl.arange(0, BLOCK_TURN).to(INT)[None, :, None, None]
-        turn_mask = turn < turn_hi
-        candidate_keys_2_index = (turn * tl.cdiv(tl.maximum(tl.minimum(V // 12, V), 1), 256) + piece) * 256 + in_piece
-        candidate_keys_2_offset = candidate_keys_2_index * candidate_keys_2_stride_1
-        candidate_keys_2_index_test = (
-            candidate_keys_2_index < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
-        )
-        candidate_keys_2_mask = piece_mask & turn_mask & in_piece_mask & candidate_keys_2_index_test
-        if HAS_CANDIDATE_KEYS_2:
-            candidate_keys_2 = tl.load(
-                candidate_keys_2_ptr + b_multiple_of + candidate_keys_2_offset, candidate_keys_2_mask, other=0
-            ).to(INT)
-        else:
-            candidate_keys_2 = 0
-        candidate_weights_offset = candidate_keys_2_index * candidate_weights_stride_1
-        candidate_weights_mask = piece_mask & turn_mask & in_piece_mask & candidate_keys_2_index_test
-        if HAS_CANDIDATE_WEIGHTS:
-            candidate_weights = tl.load(
-                candidate_weights_ptr + b_multiple_of_2 + candidate_weights_offset, candidate_weights_mask, other=0
-            )
-        else:
-            candidate_weights = 0
-        mask = in_piece_mask & (candidate_keys_2_index < candidates_2)
-        mask &= candidate_keys_2 >= sample_keys
-        total = tl.sum(tl.where(mask, tl.cast(candidate_weights, tl.int64), 0), 3, keep_dims=True)
-        if HAS_AT_PIVOTS:
-            at_pivots_ptrs = at_pivots_ptr + kl.multiple_of(b * at_pivots_stride_0, ALIGN) + pivot * at_pivots_stride_1
-            at_pivots_ptrs = tl.broadcast_to(at_pivots_ptrs, (BLOCK_PIECE, BLOCK_TURN, BLOCK_PIVOT, 1))
-            tl.atomic_add(at_pivots_ptrs, total.to(tl.int64), piece_mask & turn_mask & pivot_mask, sem="relaxed")
-
-
-@triton.jit
-def sample_filtered_7(
-    top_p_ptr, candidates_2_ptr, at_pivots_ptr, row_sum_ptr, above_window_2_ptr, window_first_ptr, window_size_ptr,
-    candidate_keys_2_ptr, sample_keys_ptr, narrowed_ptr, narrowed_2_ptr, narrowed_3_ptr, candidate_weights_ptr,
-    top_p_stride_0, candidates_2_stride_0, at_pivots_stride_0, at_pivots_stride_1, row_sum_stride_0,
-    above_window_2_stride_0, window_first_stride_0, window_size_stride_0, candidate_keys_2_stride_0,
-    candidate_keys_2_stride_1, sample_keys_stride_0, sample_keys_stride_1, narrowed_stride_0, narrowed_2_stride_0,
-    narrowed_2_stride_1, narrowed_3_stride_0, narrowed_3_stride_1, candidate_weights_stride_0,
-    candidate_weights_stride_1,
-    piece_tiles, lines_2, sample_2,
-    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, V: tl.constexpr, BLOCK_IN_PIECE: tl.constexpr,
-    EVEN_IN_PIECE: tl.constexpr, FULL_IN_PIECE: tl.constexpr, USED_IN_PIECE: tl.constexpr, BLOCK_PIVOT: tl.constexpr,
-    EVEN_PIVOT: tl.constexpr, FULL_PIVOT: tl.constexpr, USED_PIVOT: tl.constexpr, OVERLAP: tl.constexpr,
-    HAS_CANDIDATES_2: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr, BLOCK_TURN: tl.constexpr,
-    HAS_AT_PIVOTS: tl.constexpr, ALIGN: tl.constexpr, HAS_ROW_SUM: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr,
-    HAS_WINDOW_FIRST: tl.constexpr, HAS_WINDOW_SIZE: tl.constexpr, HAS_CANDIDATE_KEYS_2: tl.constexpr,
-    HAS_SAMPLE_KEYS: tl.constexpr, HAS_NARROWED_2: tl.constexpr, CLAIMED_RUN: tl.constexpr,
-    HAS_NARROWED_3: tl.constexpr, HAS_CANDIDATE_WEIGHTS: tl.constexpr,
-):
-    """Programs share each row and list its likely keys, and one selects among those. Writes narrowed_2, narrowed_3."""
-    pid = tl.program_id(0).to(INT)
-    b = pid // piece_tiles
-    pid_piece = pid % piece_tiles
-    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None, None]
-    piece_mask = piece < tl.cdiv(tl.maximum(tl.minimum(V // 12, V), 1), 256)
-    in_piece = tl.arange(0, BLOCK_IN_PIECE).to(INT)[None, None, :]
-    in_piece_mask = (in_piece < 256) | EVEN_IN_PIECE | (in_piece < FULL_IN_PIECE)
-    in_piece_mask &= in_piece < USED_IN_PIECE
-    pivot = tl.arange(0, BLOCK_PIVOT).to(INT)[None, None, :]
-    pivot_mask = ((pivot < 16) | EVEN_PIVOT | (pivot < FULL_PIVOT)) & (pivot < USED_PIVOT)
-    kl.pdl_wait(OVERLAP)
-    candidates_2 = tl.load(candidates_2_ptr + b * candidates_2_stride_0).to(INT) if HAS_CANDIDATES_2 else 0
-    turn_hi = tl.maximum(kl.ceil_div(candidates_2, 256) - piece, 0)
-    turn_hi = tl.cdiv(turn_hi, tl.cdiv(tl.maximum(tl.minimum(V // 12, V), 1), 256))
-    turn_end = kl.loop_end(0, turn_hi, piece_mask & (HAS_TOP_K or HAS_TOP_P) & (in_piece < 256), INT)
-    b_multiple_of = kl.multiple_of(b * at_pivots_stride_0, ALIGN)
-    if HAS_AT_PIVOTS:
-        at_pivots = tl.load(at_pivots_ptr + b_multiple_of + pivot * at_pivots_stride_1, pivot_mask, other=0)
-    else:
-        at_pivots = 0
-
-    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
-    top_p = tl.load(top_p_ptr + b * top_p_stride_0) if HAS_TOP_P else 0.0
-    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0) if HAS_ROW_SUM else 0.0
-    above_window_2 = tl.load(above_window_2_ptr + b * above_window_2_stride_0) if HAS_ABOVE_WINDOW_2 else 0
-    window_first = tl.load(window_first_ptr + b * window_first_stride_0).to(INT) if HAS_WINDOW_FIRST else 0
-    window_size = tl.load(window_size_ptr + b * window_size_stride_0).to(INT) if HAS_WINDOW_SIZE else 0
-    b_multiple_of = kl.multiple_of(b * candidate_keys_2_stride_0, ALIGN)
-    sample_keys_index = window_first + kl.floor_div((pivot + 1) * window_size, 17)
-    sample_keys_offset = sample_keys_index * sample_keys_stride_1
-    sample_keys_mask = pivot_mask & (sample_keys_index >= 0) & (sample_keys_index < sample_2)
-    if HAS_SAMPLE_KEYS:
-        sample_keys = tl.load(
-            sample_keys_ptr + b * sample_keys_stride_0 + sample_keys_offset, sample_keys_mask, other=0
-        ).to(INT)
-    else:
-        sample_keys = 0
-    narrowed_ptrs = narrowed_ptr + b * narrowed_stride_0
-    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
-    top_p_minus_above_window_2 = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1 - above_window_2
-    mask = pivot_mask & (at_pivots > top_p_minus_above_window_2)
-    sample_keys_int = tl.cast(sample_keys, INT)
-    row_max = kl.max(tl.where(mask, sample_keys_int, kl.lowest(INT)), 2, keep_dims=True)
-    mask = pivot_mask & (at_pivots <= top_p_minus_above_window_2)
-    row_min = kl.min(tl.where(mask, sample_keys_int, kl.highest(INT)), 2, keep_dims=True)
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True)
-    b_multiple_of_2 = kl.multiple_of(b * candidate_weights_stride_0, ALIGN)
-    for turn_start in range(0, turn_end, BLOCK_TURN):
-        turn = turn_start + tl.arange(0, BLOCK_TURN).to(INT)[None, :, None]
-        turn_mask = turn < turn_hi
-        candidate_keys_2_index = (turn * tl.cdiv(tl.maximum(tl.minimum(V // 12, V), 1), 256) + piece) * 256 + in_piece
-        candidate_keys_2_offset = candidate_keys_2_index * candidate_keys_2_stride_1
-        candidate_keys_2_index_test = (
-            candidate_keys_2_index < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
-        )
-        candidate_keys_2_mask = piece_mask & turn_mask & in_piece_mask & candidate_keys_2_index_test
-        if HAS_CANDIDATE_KEYS_2:
-            candidate_keys_2 = tl.load(
-                candidate_keys_2_ptr + b_multiple_of + candidate_keys_2_offset, candidate_keys_2_mask, other=0
-            ).to(INT)
-        else:
-            candidate_keys_2 = 0
-        candidate_keys_2_index_test_2 = candidate_keys_2_index < candidates_2
-        candidate_keys_2_test = candidate_keys_2 >= row_max
-        candidate_keys_2_test_2 = (candidate_keys_2 < row_min) | (total < 1)
-        first_slot = (candidate_keys_2_index_test_2 & candidate_keys_2_test & candidate_keys_2_test_2).to(INT)
-        first_slot = kl.claim_slots(narrowed_ptrs, first_slot)
-        if HAS_NARROWED_2:
-            narrowed_2_ptrs = narrowed_2_ptr + b * narrowed_2_stride_0 + first_slot * narrowed_2_stride_1
-            if HAS_CANDIDATE_KEYS_2:
-                candidate_keys_2 = tl.load(
-                    candidate_keys_2_ptr + b_multiple_of + candidate_keys_2_offset, candidate_keys_2_mask, other=0.0
-                )
-            else:
-                candidate_keys_2 = tl.zeros((), INT)
-            narrowed_2_mask = (
-                piece_mask & turn_mask & in_piece_mask & candidate_keys_2_index_test_2 & candidate_keys_2_test
-            )
-            first_slot_test = first_slot < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
-            narrowed_2_mask = narrowed_2_mask & candidate_keys_2_test_2 & (first_slot >= 0) & first_slot_test
-            tl.store(
-                tl.max_contiguous(tl.multiple_of(narrowed_2_ptrs, (1, 1, 1)), (1, 1, CLAIMED_RUN)) if BLOCK_IN_PIECE > 1
-                else narrowed_2_ptrs,
-                candidate_keys_2, narrowed_2_mask
-            )
-        if HAS_NARROWED_3:
-            narrowed_3_ptrs = narrowed_3_ptr + b * narrowed_3_stride_0 + first_slot * narrowed_3_stride_1
-            candidate_weights_offset = candidate_keys_2_index * candidate_weights_stride_1
-            candidate_weights_mask = piece_mask & turn_mask & in_piece_mask & candidate_keys_2_index_test
-            if HAS_CANDIDATE_WEIGHTS:
-                candidate_weights = tl.load(
-                    candidate_weights_ptr + b_multiple_of_2 + candidate_weights_offset, candidate_weights_mask,
-                    other=0.0
-                )
-            else:
-                candidate_weights = tl.zeros((), tl.int64)
-            narrowed_2_mask = (
-                piece_mask & turn_mask & in_piece_mask & candidate_keys_2_index_test_2 & candidate_keys_2_test
-            )
-            first_slot_test = first_slot < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
-            narrowed_3_mask = narrowed_2_mask & candidate_keys_2_test_2 & (first_slot >= 0) & first_slot_test
-            tl.store(
-                tl.max_contiguous(tl.multiple_of(narrowed_3_ptrs, (1, 1, 1)), (1, 1, CLAIMED_RUN)) if BLOCK_IN_PIECE > 1
-                else narrowed_3_ptrs,
-                candidate_weights, narrowed_3_mask
-            )
-
-
-@triton.jit
-def sample_filtered_merge_6(
-    top_p_ptr, narrowed_ptr, row_sum_ptr, above_window_2_ptr, at_pivots_ptr, narrowed_2_ptr, narrowed_3_ptr,
-    selected_2_ptr,
-    top_p_stride_0, narrowed_stride_0, row_sum_stride_0, above_window_2_stride_0, at_pivots_stride_0,
-    at_pivots_stride_1, narrowed_2_stride_0, narrowed_2_stride_1, narrowed_3_stride_0, narrowed_3_stride_1,
-    selected_2_stride_0,
+def sample_filtered_merge_5(
+    logits_ptr, temperature_ptr, top_p_ptr, row_sum_ptr, above_window_2_ptr, window_low_2_ptr, candidates_2_ptr,
+    candidate_keys_2_ptr, candidate_weights_ptr, selected_ptr, greatest_ptr, selected_2_ptr,
+    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, row_sum_stride_0, above_window_2_stride_0,
+    window_low_2_stride_0, candidates_2_stride_0, candidate_keys_2_stride_0, candidate_keys_2_stride_1,
+    candidate_weights_stride_0, candidate_weights_stride_1, selected_stride_0, greatest_stride_0, selected_2_stride_0,
     V, lines_2,
-    INT: tl.constexpr, BLOCK_PIVOT: tl.constexpr, EVEN_PIVOT: tl.constexpr, FULL_PIVOT: tl.constexpr,
-    USED_PIVOT: tl.constexpr, OVERLAP: tl.constexpr, HAS_NARROWED: tl.constexpr, HAS_TOP_P: tl.constexpr,
-    HAS_ROW_SUM: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr, HAS_AT_PIVOTS: tl.constexpr,
-    BLOCK_CANDIDATE: tl.constexpr, HAS_NARROWED_2: tl.constexpr, HAS_NARROWED_3: tl.constexpr,
-    HAS_SELECTED_2: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_TOP_K: tl.constexpr,
+    HAS_ROW_SUM: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr, HAS_WINDOW_LOW_2: tl.constexpr,
+    HAS_CANDIDATES_2: tl.constexpr, BLOCK_CANDIDATE: tl.constexpr, HAS_CANDIDATE_KEYS_2: tl.constexpr,
+    HAS_CANDIDATE_WEIGHTS: tl.constexpr, BLOCK_AGAIN: tl.constexpr, HAS_SELECTED: tl.constexpr,
+    HAS_TEMPERATURE: tl.constexpr, HAS_SELECTED_2: tl.constexpr,
 ):
     """Merges the partial results. Writes selected_2."""
-    b = tl.program_id(0).to(INT)
-    pivot_2 = tl.arange(0, BLOCK_PIVOT).to(INT)
-    pivot_mask = ((pivot_2 < 16) | EVEN_PIVOT | (pivot_2 < FULL_PIVOT)) & (pivot_2 < USED_PIVOT)
-    kl.pdl_wait(OVERLAP)
-    narrowed = tl.load(narrowed_ptr + b * narrowed_stride_0).to(INT) if HAS_NARROWED else 0
-    candidate_hi = kl.ceil_div(narrowed, 16) * 16
-
-    # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
-    top_p = tl.load(top_p_ptr + b * top_p_stride_0) if HAS_TOP_P else 0.0
-    row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0) if HAS_ROW_SUM else 0.0
-    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
-    above_window_2 = tl.load(above_window_2_ptr + b * above_window_2_stride_0) if HAS_ABOVE_WINDOW_2 else 0
-    top_p_minus_above_window_2 = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1 - above_window_2
-    if HAS_AT_PIVOTS:
-        at_pivots = tl.load(at_pivots_ptr + b * at_pivots_stride_0 + pivot_2 * at_pivots_stride_1, pivot_mask, other=0)
-    else:
-        at_pivots = 0
-    at_pivots_int64 = tl.cast(tl.where(at_pivots > top_p_minus_above_window_2, 0, at_pivots), tl.int64)
-    row_max = kl.max(tl.where(pivot_mask, at_pivots_int64, kl.lowest(tl.int64)), 0, keep_dims=True)
-
-    # The key that is wanted lies between low and high.
-    above_window_2_minus_row_max = top_p_minus_above_window_2 - row_max
-    low, high, surplus, deficit = kl.whole_range(above_window_2_minus_row_max, (1,), INT)
-    while kl.any(low < high):
-        pivot = kl.next_pivot(low, high, surplus, deficit)
-        weight = tl.zeros((BLOCK_CANDIDATE,), tl.int64)
-        above = tl.full((BLOCK_CANDIDATE,), kl.highest(INT), INT)
-        below = tl.full((BLOCK_CANDIDATE,), kl.lowest(INT), INT)
-        for candidate_start in range(0, candidate_hi, BLOCK_CANDIDATE):
-            candidate = candidate_start + tl.arange(0, BLOCK_CANDIDATE).to(INT)
-            candidate_mask = candidate < candidate_hi
-            narrowed_2_offset = candidate * narrowed_2_stride_1
-            candidate_test = candidate < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
-            narrowed_2_mask = candidate_mask & candidate_test
-            if HAS_NARROWED_2:
-                narrowed_2 = tl.load(
-                    narrowed_2_ptr + b * narrowed_2_stride_0 + narrowed_2_offset, narrowed_2_mask, other=0
-                ).to(INT)
-            else:
-                narrowed_2 = 0
-            narrowed_3_offset = candidate * narrowed_3_stride_1
-            narrowed_3_mask = candidate_mask & candidate_test
-            if HAS_NARROWED_3:
-                narrowed_3 = tl.load(
-                    narrowed_3_ptr + b * narrowed_3_stride_0 + narrowed_3_offset, narrowed_3_mask, other=0
-                )
-            else:
-                narrowed_3 = 0
-            mask = candidate_mask & (candidate < narrowed)
-            keys = tl.where(mask, tl.cast(narrowed_2, INT), kl.lowest(INT))
-            weight, above, below = kl.add_sides(weight, above, below, keys, narrowed_3, pivot)
-        weight_sum = tl.sum(weight, 0, keep_dims=True)
-        above_min = tl.min(above, 0, keep_dims=True)
-        below_max = tl.max(below, 0, keep_dims=True)
-        low, high, surplus, deficit = kl.narrowed_range(
-            low, high, surplus, deficit, weight_sum, above_window_2_minus_row_max, above_min, below_max
-        )
-    if HAS_SELECTED_2:
-        tl.store(tl.broadcast_to(selected_2_ptr + b * selected_2_stride_0, (1,)), low.to(INT))
-
-
-@triton.jit
-def sample_filtered_merge_7(
-    logits_ptr, temperature_ptr, top_p_ptr, row_sum_ptr, above_window_2_ptr, selected_2_ptr, window_low_2_ptr,
-    checked_ptr, greatest_ptr, checked_2_ptr,
-    logits_stride_0, logits_stride_1, temperature_stride_0, top_p_stride_0, row_sum_stride_0, above_window_2_stride_0,
-    selected_2_stride_0, window_low_2_stride_0, checked_stride_0, greatest_stride_0, checked_2_stride_0,
-    V,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_TOP_K: tl.constexpr,
-    HAS_ROW_SUM: tl.constexpr, HAS_ABOVE_WINDOW_2: tl.constexpr, HAS_SELECTED_2: tl.constexpr,
-    HAS_WINDOW_LOW_2: tl.constexpr, BLOCK_AGAIN: tl.constexpr, HAS_CHECKED: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
-    HAS_CHECKED_2: tl.constexpr,
-):
-    """Merges the partial results. Writes checked_2."""
     b = tl.program_id(0).to(INT)
     if OVERLAP == "prefetch":
         if HAS_TOP_P and (HAS_TOP_K or HAS_TOP_P):
@@ -1327,28 +1005,70 @@ def sample_filtered_merge_7(
     top_p = tl.load(top_p_ptr + b * top_p_stride_0) if HAS_TOP_P else 0.0
     row_sum = tl.load(row_sum_ptr + b * row_sum_stride_0) if HAS_ROW_SUM else 0.0
     above_window_2 = tl.load(above_window_2_ptr + b * above_window_2_stride_0) if HAS_ABOVE_WINDOW_2 else 0
-    selected_2 = tl.load(selected_2_ptr + b * selected_2_stride_0).to(INT) if HAS_SELECTED_2 else 0
     window_low_2 = tl.load(window_low_2_ptr + b * window_low_2_stride_0).to(INT) if HAS_WINDOW_LOW_2 else 0
-    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
-    top_p_term_2 = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1
-    top_p_test = (top_p_term_2 >= 0) & ((top_p_term_2 < above_window_2) | (selected_2 < window_low_2))
-    again_hi = tl.where(top_p_test, V, 0)
+    candidates_2 = tl.load(candidates_2_ptr + b * candidates_2_stride_0).to(INT) if HAS_CANDIDATES_2 else 0
+    candidate_hi = kl.ceil_div(candidates_2, 16) * 16
 
     # The key that is wanted lies between low and high.
-    low, high, surplus, deficit = kl.whole_range(top_p_term_2, (1,), INT)
+    top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum)
+    top_p_term_2 = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1
+    top_p_minus_above_window_2 = top_p_term_2 - above_window_2
+    low, high, surplus, deficit = kl.whole_range(top_p_minus_above_window_2, (1,), INT)
     while kl.any(low < high):
         pivot = kl.next_pivot(low, high, surplus, deficit)
+        weight = tl.zeros((BLOCK_CANDIDATE,), tl.int64)
+        above = tl.full((BLOCK_CANDIDATE,), kl.highest(INT), INT)
+        below = tl.full((BLOCK_CANDIDATE,), kl.lowest(INT), INT)
+        candidate_keys_2_offset_2 = b * candidate_keys_2_stride_0
+        candidate_weights_offset_2 = b * candidate_weights_stride_0
+        for candidate_start in range(0, candidate_hi, BLOCK_CANDIDATE):
+            candidate = candidate_start + tl.arange(0, BLOCK_CANDIDATE).to(INT)
+            candidate_mask = candidate < candidate_hi
+            candidate_keys_2_offset = candidate * candidate_keys_2_stride_1
+            candidate_test = candidate < kl.ceil_div(tl.cast(V, INT), lines_2 * 128) * lines_2 * 128
+            candidate_keys_2_mask = candidate_mask & candidate_test
+            if HAS_CANDIDATE_KEYS_2:
+                candidate_keys_2 = tl.load(
+                    candidate_keys_2_ptr + candidate_keys_2_offset_2 + candidate_keys_2_offset, candidate_keys_2_mask,
+                    other=0
+                ).to(INT)
+            else:
+                candidate_keys_2 = 0
+            candidate_weights_offset = candidate * candidate_weights_stride_1
+            candidate_weights_mask = candidate_mask & candidate_test
+            if HAS_CANDIDATE_WEIGHTS:
+                candidate_weights = tl.load(
+                    candidate_weights_ptr + candidate_weights_offset_2 + candidate_weights_offset,
+                    candidate_weights_mask, other=0
+                )
+            else:
+                candidate_weights = 0
+            mask = candidate_mask & (candidate < candidates_2)
+            keys = tl.where(mask, tl.cast(candidate_keys_2, INT), kl.lowest(INT))
+            weight, above, below = kl.add_sides(weight, above, below, keys, candidate_weights, pivot)
+        weight_sum = tl.sum(weight, 0, keep_dims=True)
+        above_min = tl.min(above, 0, keep_dims=True)
+        below_max = tl.max(below, 0, keep_dims=True)
+        low, high, surplus, deficit = kl.narrowed_range(
+            low, high, surplus, deficit, weight_sum, top_p_minus_above_window_2, above_min, below_max
+        )
+    mask_2 = (top_p_term_2 >= 0) & ((top_p_minus_above_window_2 < 0) | (low < window_low_2))
+    again_hi = tl.where(mask_2, V, 0)
+    again_end = kl.loop_end(0, again_hi, True, INT)
+    low_2, high, surplus, deficit = kl.whole_range(top_p_term_2, (1,), INT)
+    while kl.any(low_2 < high):
+        pivot = kl.next_pivot(low_2, high, surplus, deficit)
         weight = tl.zeros((BLOCK_AGAIN,), tl.int64)
         above = tl.full((BLOCK_AGAIN,), kl.highest(INT), INT)
         below = tl.full((BLOCK_AGAIN,), kl.lowest(INT), INT)
-        checked = tl.load(checked_ptr + b * checked_stride_0).to(INT) if HAS_CHECKED else 0
+        selected = tl.load(selected_ptr + b * selected_stride_0).to(INT) if HAS_SELECTED else 0
 
         # let greatest = max(v: z)
         greatest = tl.load(greatest_ptr + b * greatest_stride_0)
 
         # let heat = temperature[b] ?? 1
         temperature = tl.load(temperature_ptr + b * temperature_stride_0) if HAS_TEMPERATURE else 0.0
-        for again_start in range(0, again_hi, BLOCK_AGAIN):
+        for again_start in range(0, again_end, BLOCK_AGAIN):
             again = again_start + tl.arange(0, BLOCK_AGAIN).to(INT)
             again_mask = again < again_hi
 
@@ -1357,7 +1077,7 @@ def sample_filtered_merge_7(
             z = tl.load(logits_ptrs, again_mask).to(tl.float32)
 
             # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-            in_top_k = z >= kl.from_order_key(checked) if HAS_TOP_K else True
+            in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
             mask = again_mask & (again < V) & in_top_k
             keys = tl.where(mask, tl.cast(kl.order_key(z), INT), kl.lowest(INT))
             weights = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
@@ -1366,25 +1086,25 @@ def sample_filtered_merge_7(
         weight_sum = tl.sum(weight, 0, keep_dims=True)
         above_min = tl.min(above, 0, keep_dims=True)
         below_max = tl.max(below, 0, keep_dims=True)
-        low, high, surplus, deficit = kl.narrowed_range(
-            low, high, surplus, deficit, weight_sum, top_p_term_2, above_min, below_max
+        low_2, high, surplus, deficit = kl.narrowed_range(
+            low_2, high, surplus, deficit, weight_sum, top_p_term_2, above_min, below_max
         )
-    if HAS_CHECKED_2:
-        checked_2_out = tl.where(top_p_test, low, selected_2).to(INT)
-        tl.store(tl.broadcast_to(checked_2_ptr + b * checked_2_stride_0, (1,)), checked_2_out)
+    if HAS_SELECTED_2:
+        selected_2_ptrs = selected_2_ptr + b * selected_2_stride_0
+        tl.store(tl.broadcast_to(selected_2_ptrs, (1,)), tl.where(mask_2, low_2, low).to(INT))
 
 
 @triton.jit(do_not_specialize=["B", "split_g", "partial_max_2_stride_0", "partial_first_at_max_stride_0"])
 def sample_filtered_partials_3(
-    logits_ptr, seed_ptr, temperature_ptr, min_p_ptr, greatest_ptr, checked_ptr, checked_2_ptr, partial_max_2_ptr,
+    logits_ptr, seed_ptr, temperature_ptr, min_p_ptr, greatest_ptr, selected_ptr, selected_2_ptr, partial_max_2_ptr,
     partial_first_at_max_ptr,
-    logits_stride_0, logits_stride_1, temperature_stride_0, min_p_stride_0, greatest_stride_0, checked_stride_0,
-    checked_2_stride_0, partial_max_2_stride_0, partial_max_2_stride_1, partial_first_at_max_stride_0,
+    logits_stride_0, logits_stride_1, temperature_stride_0, min_p_stride_0, greatest_stride_0, selected_stride_0,
+    selected_2_stride_0, partial_max_2_stride_0, partial_max_2_stride_1, partial_first_at_max_stride_0,
     partial_first_at_max_stride_1,
     g_part_tiles, V, B, split_g,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_G: tl.constexpr, ONE_G_TILE: tl.constexpr,
     HAS_TEMPERATURE: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr,
-    ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_CHECKED: tl.constexpr, HAS_CHECKED_2: tl.constexpr,
+    ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_SELECTED: tl.constexpr, HAS_SELECTED_2: tl.constexpr,
     HAS_MIN_P: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_TOP_P: tl.constexpr,
 ):
     """Programs share each row and list its likely keys, and one selects among those. Writes partial_max_2,
@@ -1410,8 +1130,8 @@ def sample_filtered_partials_3(
 
     # let group = argmax(g < cdiv(V, 128): total / -log(uniform(seed, b, -1 - g)) if is_drawn else minimum(total, 1))
     seed = tl.load(seed_ptr)
-    checked = tl.load(checked_ptr + b * checked_stride_0, b_mask, other=0).to(INT) if HAS_CHECKED else 0
-    checked_2 = tl.load(checked_2_ptr + b * checked_2_stride_0, b_mask, other=0).to(INT) if HAS_CHECKED_2 else 0
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
+    selected_2 = tl.load(selected_2_ptr + b * selected_2_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED_2 else 0
 
     # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
     min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
@@ -1436,10 +1156,10 @@ def sample_filtered_partials_3(
             z = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
             # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-            in_top_k = z >= kl.from_order_key(checked) if HAS_TOP_K else True
+            in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
 
             # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
-            in_top_p = z >= kl.from_order_key(checked_2) if HAS_TOP_P else True
+            in_top_p = z >= kl.from_order_key(selected_2) if HAS_TOP_P else True
 
             # let s = (z - greatest) / heat
             s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
@@ -1477,15 +1197,15 @@ def sample_filtered_partials_3(
 )
 def sample_filtered_partials_4(
     logits_ptr, seed_ptr, temperature_ptr, min_p_ptr, partial_max_2_ptr, partial_first_at_max_ptr, greatest_ptr,
-    checked_ptr, checked_2_ptr, partial_sum_2_ptr, partial_max_3_ptr, partial_first_at_max_2_ptr,
+    selected_ptr, selected_2_ptr, partial_sum_2_ptr, partial_max_3_ptr, partial_first_at_max_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, min_p_stride_0, partial_max_2_stride_0,
     partial_max_2_stride_1, partial_first_at_max_stride_0, partial_first_at_max_stride_1, greatest_stride_0,
-    checked_stride_0, checked_2_stride_0, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
+    selected_stride_0, selected_2_stride_0, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
     partial_max_3_stride_1, partial_first_at_max_2_stride_0, partial_first_at_max_2_stride_1,
     j_part_tiles, V, B, split_g, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr,
     ONE_J_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_J: tl.constexpr, HAS_TEMPERATURE: tl.constexpr,
-    HAS_CHECKED: tl.constexpr, HAS_CHECKED_2: tl.constexpr, HAS_MIN_P: tl.constexpr, HAS_TOP_K: tl.constexpr,
+    HAS_SELECTED: tl.constexpr, HAS_SELECTED_2: tl.constexpr, HAS_MIN_P: tl.constexpr, HAS_TOP_K: tl.constexpr,
     ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_TOP_P: tl.constexpr,
 ):
     """Programs share each row and list its likely keys, and one selects among those. Writes partial_sum_2,
@@ -1517,8 +1237,8 @@ def sample_filtered_partials_4(
 
     # let greatest = max(v: z)
     greatest = tl.load(greatest_ptr + b * greatest_stride_0, b_mask)
-    checked = tl.load(checked_ptr + b * checked_stride_0, b_mask, other=0).to(INT) if HAS_CHECKED else 0
-    checked_2 = tl.load(checked_2_ptr + b * checked_2_stride_0, b_mask, other=0).to(INT) if HAS_CHECKED_2 else 0
+    selected = tl.load(selected_ptr + b * selected_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED else 0
+    selected_2 = tl.load(selected_2_ptr + b * selected_2_stride_0, b_mask, other=0).to(INT) if HAS_SELECTED_2 else 0
 
     # let in_min_p = exp(s) >= minimum(min_p[b], 1) ?? true
     min_p = tl.load(min_p_ptr + b * min_p_stride_0, b_mask) if HAS_MIN_P else 0.0
@@ -1550,10 +1270,10 @@ def sample_filtered_partials_4(
         z = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
-        in_top_k = z >= kl.from_order_key(checked) if HAS_TOP_K else True
+        in_top_k = z >= kl.from_order_key(selected) if HAS_TOP_K else True
 
         # let in_top_p = z >= cutoff(v if in_top_k: z, exp(s), mass) ?? true
-        in_top_p = z >= kl.from_order_key(checked_2) if HAS_TOP_P else True
+        in_top_p = z >= kl.from_order_key(selected_2) if HAS_TOP_P else True
 
         # let s = (z - greatest) / heat
         s = (z - greatest) / temperature if HAS_TEMPERATURE else z - greatest
@@ -1587,7 +1307,7 @@ def sample_filtered_partials_4(
         "partial_max_3_stride_0", "partial_first_at_max_2_stride_0"
     ]
 )
-def sample_filtered_merge_8(
+def sample_filtered_merge_6(
     token_ptr, partial_max_2_ptr, partial_first_at_max_ptr, partial_sum_2_ptr, partial_max_3_ptr,
     partial_first_at_max_2_ptr,
     token_stride_0, partial_max_2_stride_0, partial_max_2_stride_1, partial_first_at_max_stride_0,
@@ -3143,4 +2863,4 @@ def sample_check(
             )
 
 
-KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="3e23c29294a1")
+KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="cbb450cf640e")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sample",
-    digest="3e23c29294a1",
+    digest="cbb450cf640e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -497,13 +497,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="filtered",
-            digest="a163d34afd0e",
+            digest="8ca4a9b030e9",
             applies=(
                 "B + B + B + B + B * cdiv(V, lines * 128) * 128 + B * cdiv(V, lines * 128) * lines * 128 + B + B + B +"
-                " B + B + B * cdiv(V, lines_2 * 128) + B + B + B + B * sample_2 + B + B + B + B * 16 + B *"
-                " cdiv(V, lines_2 * 128) * 128 + B * cdiv(V, lines_2 * 128) * lines_2 * 128 + B *"
-                " cdiv(V, lines_2 * 128) * lines_2 * 128 + B * cdiv(V, lines_2 * 128) * lines_2 * 128 + B *"
-                " cdiv(V, lines_2 * 128) * lines_2 * 128 + B + B <= 16 * max(B * V + 1 + B, 262144)"
+                " B + B + B + B + B * cdiv(V, lines_2 * 128) + B * cdiv(V, lines_2 * 128) * 128 + B *"
+                " cdiv(V, lines_2 * 128) * lines_2 * 128 + B * cdiv(V, lines_2 * 128) * lines_2 * 128 + B <= 16 *"
+                " max(B * V + 1 + B, 262144)"
             ),
             preferred="V > 4096",
             knobs=(
@@ -529,64 +528,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile)",
+                    "fit(128, 2 * gpu.tile // tile.b)",
                     alternatives=(
                         (
-                            "fit(128, min(2 * gpu.tile, 64)"
-                            " if 640 < 4 * fit(128, 2 * gpu.tile) * cdiv(128, fit(128, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
+                            "fit(128, min(2 * gpu.tile // tile.b, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.b) *"
+                            " cdiv(128, fit(128, 2 * gpu.tile // tile.b)) else 2 * gpu.tile // tile.b)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(V, 128), 2 * gpu.tile // tile.i)",
+                    "fit(cdiv(V, 128), 2 * gpu.tile // (tile.b * tile.i))",
                     alternatives=(
-                        "fit(cdiv(V, 128), min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
+                        "fit(cdiv(V, 128), min(2 * gpu.tile // (tile.b * tile.i), gpu.tile // 2 // (tile.b * tile.i)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(cdiv(V, 128), tile.g), max(4 * gpu.sms //"
-                        " max(cdiv(B, fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))), 1), 1))"
-                    ),
+                    "fit(cdiv(cdiv(V, 128), tile.g), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
                     alternatives=(
-                        (
-                            "fit(cdiv(cdiv(V, 128), tile.g), 4 *"
-                            " max(4 * gpu.sms // max(cdiv(B,"
-                            " fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))), 1), 1))"
-                        ),
+                        "fit(cdiv(cdiv(V, 128), tile.g), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile)",
-                    alternatives=(
-                        (
-                            "fit(128, min(2 * gpu.tile, 64)"
-                            " if 640 < 4 * fit(128, 2 * gpu.tile) * cdiv(128, fit(128, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                    ),
+                    "fit(128, 2 * gpu.tile // tile.b)",
                 ),
                 runtime.Knob(
                     "split.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(128, tile.j), max(4 * gpu.sms //"
-                        " max(cdiv(B, fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B //"
-                        " (2 * gpu.sms)))), 1), 1))"
-                    ),
+                    "fit(cdiv(128, tile.j), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
                     alternatives=(
-                        (
-                            "fit(cdiv(128, tile.j), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(B, fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B //"
-                            " (2 * gpu.sms)))), 1), 1))"
-                        ),
+                        "fit(cdiv(128, tile.j), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -656,8 +633,8 @@ DESCRIPTION = runtime.Description(
                 " fitted.select_visit_key) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
                 " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part85 * fitted.select_search_key)) /"
                 " rate.clock + float(B) * (estimate.part85 * fitted.select_search_key / 2.0) / float(gpu.sms) /"
-                " rate.clock if given.top_k or given.top_p else 0.0) + estimate.part86 +"
-                " (estimate.part87 + overlapped(fitted.nest_dram * (estimate.part90 + estimate.part92) / rate.memory,"
+                " rate.clock if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part86 + overlapped(fitted.nest_dram * (estimate.part89 + estimate.part91) / rate.memory,"
                 " estimate.part110, estimate.part115,"
                 " (estimate.part116 * (estimate.part117 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part105)) * 1.0)) * fitted.nest_shuffle_latency +"
@@ -665,115 +642,107 @@ DESCRIPTION = runtime.Description(
                 " max(estimate.part116 * estimate.part117 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part119) + fitted.nest_not_overlapped *"
                 " (estimate.part110 + estimate.part115 + estimate.part119)) +"
-                " (estimate.part87 + overlapped(fitted.nest_dram *"
-                " (estimate.part90 + estimate.part121 + estimate.part122 *"
-                " max(1.0 - estimate.part89 / max(estimate.part122, 1.0), 0.0) + estimate.part123 + estimate.part92) /"
-                " rate.memory, estimate.part137, estimate.part143,"
-                " (estimate.part144 * (estimate.part145 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part133)) * 1.0 + log2(float(estimate.part130)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part142 * estimate.part118 + estimate.part136) +"
-                " max(estimate.part144 * estimate.part145 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (estimate.part86 + overlapped(fitted.nest_dram *"
+                " (estimate.part89 + estimate.part121 + estimate.part122 *"
+                " max(1.0 - estimate.part88 / max(estimate.part122, 1.0), 0.0) + estimate.part123 + estimate.part91) /"
+                " rate.memory, estimate.part141, estimate.part149,"
+                " (estimate.part152 * (estimate.part153 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part137)) * 1.0 + log2(float(estimate.part133)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part148 * estimate.part118 + estimate.part140) +"
+                " max(estimate.part152 * estimate.part153 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part119) + fitted.nest_not_overlapped *"
-                " (estimate.part137 + estimate.part143 + estimate.part119)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part147)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part148 + estimate.part148 +"
-                " (0.0 + estimate.part2 + (estimate.part2 if given.top_p else 0.0))) / rate.memory, estimate.part149 *"
-                " estimate.part159 / rate.clock, estimate.part166,"
-                " (estimate.part167 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part154)) * 1.0 + log2(float(estimate.part154)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part165 *"
-                " max(float(estimate.part147) / 4.0, fitted.nest_instruction_latency) + estimate.part159) +"
-                " max(estimate.part167 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part168) + fitted.nest_not_overlapped *"
-                " (estimate.part149 * estimate.part159 / rate.clock + estimate.part166 + estimate.part168)) +"
-                " (estimate.part170 + overlapped(fitted.nest_dram *"
-                " (estimate.part172 + estimate.part2 + estimate.part123 + estimate.part173 +"
-                " (estimate.part2 if given.top_p else 0.0) + estimate.part174) / rate.memory, estimate.part207,"
-                " estimate.part225, (estimate.part228 *"
+                " (estimate.part141 + estimate.part149 + estimate.part119)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part155)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part156 + estimate.part156 +"
+                " (0.0 + estimate.part2 + (estimate.part2 if given.top_p else 0.0))) / rate.memory, estimate.part157 *"
+                " estimate.part167 / rate.clock, estimate.part174,"
+                " (estimate.part175 * (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part162)) * 1.0 + log2(float(estimate.part162)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part173 *"
+                " max(float(estimate.part155) / 4.0, fitted.nest_instruction_latency) + estimate.part167) +"
+                " max(estimate.part175 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part176) + fitted.nest_not_overlapped *"
+                " (estimate.part157 * estimate.part167 / rate.clock + estimate.part174 + estimate.part176)) +"
+                " (estimate.part178 + overlapped(fitted.nest_dram *"
+                " (estimate.part180 + estimate.part2 + estimate.part123 + estimate.part181 +"
+                " (estimate.part2 if given.top_p else 0.0) + estimate.part182) / rate.memory, estimate.part215,"
+                " estimate.part233, (estimate.part236 *"
                 " (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part169 * gpu.warp_size, estimate.part192))) * 1.0 +"
-                " log2(float(estimate.part195)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part224 *"
-                " estimate.part229 + estimate.part206) + max(estimate.part228 * estimate.part44 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part230) + fitted.nest_not_overlapped *"
-                " (estimate.part207 + estimate.part225 + estimate.part230) if given.top_k or given.top_p else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part231)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part174 + float(min(B * sample_2, B * V) * bytes_of(T)) +"
-                " estimate.part3 + estimate.part2 + estimate.part123 + estimate.part173 +"
-                " (estimate.part2 if given.top_p else 0.0) +"
-                " (estimate.part5 + (estimate.part232 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part232, 1.0), 0.0) if given.top_k"
-                " or given.top_p else 0.0) + estimate.part3 + estimate.part3 +"
-                " (estimate.part233 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part233, 1.0),"
-                " 0.0) if given.top_k or given.top_p else 0.0) + estimate.part3)) / rate.memory, estimate.part6 *"
-                " estimate.part251 / rate.clock, estimate.part276,"
-                " (estimate.part277 * (estimate.part278 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part247)) * 1.0 + log2(float(estimate.part242)) * 1.0 +"
-                " log2(float(estimate.part242)) * estimate.part274 + log2(float(estimate.part242)) * 1.0 +"
-                " log2(float(estimate.part242)) * 1.0 + log2(float(estimate.part242)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part275 *"
-                " max(float(estimate.part231) / 4.0, fitted.nest_instruction_latency) + estimate.part251) +"
-                " max(estimate.part277 * estimate.part278 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part177 * gpu.warp_size, estimate.part200))) * 1.0 +"
+                " log2(float(estimate.part203)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part232 *"
+                " estimate.part237 + estimate.part214) + max(estimate.part236 * estimate.part44 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part238) + fitted.nest_not_overlapped *"
+                " (estimate.part215 + estimate.part233 + estimate.part238) if given.top_k or given.top_p else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part239)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part182 + float(min(B * sample_2, B * V) * bytes_of(T)) +"
+                " estimate.part3 + estimate.part2 + estimate.part123 + estimate.part181 +"
+                " (estimate.part2 if given.top_p else 0.0) + estimate.part5) / rate.memory, estimate.part6 *"
+                " estimate.part255 / rate.clock, estimate.part271,"
+                " (estimate.part272 * (estimate.part273 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part251)) * 1.0 + log2(float(estimate.part256)) * 1.0 +"
+                " log2(float(estimate.part248)) * estimate.part269 + log2(float(estimate.part256)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part270 *"
+                " max(float(estimate.part239) / 4.0, fitted.nest_instruction_latency) + estimate.part255) +"
+                " max(estimate.part272 * estimate.part273 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part6 * estimate.part251 / rate.clock + estimate.part276 + estimate.part45)"
+                " (estimate.part6 * estimate.part255 / rate.clock + estimate.part271 + estimate.part45)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part170 + overlapped(fitted.nest_dram *"
-                " (estimate.part172 + estimate.part3 + estimate.part3 + estimate.part2 + estimate.part123 +"
-                " estimate.part173 + (estimate.part2 if given.top_p else 0.0) +"
-                " (0.0 + (estimate.part279 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part279, 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4)) /"
-                " rate.memory, estimate.part293, estimate.part302,"
-                " (estimate.part303 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part288)) * 1.0 +"
-                " log2(float(min(estimate.part169 * gpu.warp_size, estimate.part285))) * 1.0 +"
-                " log2(float(estimate.part288)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part301 *"
-                " estimate.part229 + estimate.part292) + max(estimate.part303 * estimate.part44 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part230) + fitted.nest_not_overlapped *"
-                " (estimate.part293 + estimate.part302 + estimate.part230) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part178 + overlapped(fitted.nest_dram *"
+                " (estimate.part180 + estimate.part3 + estimate.part3 + estimate.part2 + estimate.part123 +"
+                " estimate.part181 + (estimate.part2 if given.top_p else 0.0) +"
+                " (0.0 + (estimate.part274 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part274, 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4)) /"
+                " rate.memory, estimate.part288, estimate.part297,"
+                " (estimate.part298 * (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part283)) * 1.0 +"
+                " log2(float(min(estimate.part177 * gpu.warp_size, estimate.part280))) * 1.0 +"
+                " log2(float(estimate.part283)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part296 *"
+                " estimate.part237 + estimate.part287) + max(estimate.part298 * estimate.part44 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part238) + fitted.nest_not_overlapped *"
+                " (estimate.part288 + estimate.part297 + estimate.part238) if given.top_k or given.top_p else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(B) *"
-                " (float(cdiv(V, lines_2 * 128) * 128) * fitted.select_visit_word + estimate.part304 *"
+                " (float(cdiv(V, lines_2 * 128) * 128) * fitted.select_visit_word + float(min(V // 12, V)) *"
                 " fitted.select_visit_key) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
-                " estimate.part305 + estimate.part305 +"
-                " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part306)) / rate.clock + float(B) *"
-                " (estimate.part306 / 2.0) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
-                " estimate.part86 + (estimate.part87 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part307 *"
-                " max(1.0 - estimate.part89 / max(estimate.part307, 1.0), 0.0) +"
+                " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part299)) / rate.clock + float(B) *"
+                " (estimate.part299 / 2.0) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part86 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part300 * max(1.0 - estimate.part88 / max(estimate.part300, 1.0), 0.0) +"
                 " (estimate.part120 if given.temperature else 0.0) + estimate.part120 + float(8) + estimate.part121 +"
                 " estimate.part121 + (float(B * 4) if given.min_p else 0.0) +"
-                " (0.0 + estimate.part309 + estimate.part309)) / rate.memory, estimate.part331, estimate.part339,"
+                " (0.0 + estimate.part302 + estimate.part302)) / rate.memory, estimate.part328, estimate.part339,"
                 " (estimate.part341 * (estimate.part342 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part312) * (0.0 + log2(float(estimate.part326)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part327)) * 1.0 + log2(float(estimate.part327)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part338 * estimate.part118 + estimate.part330) +"
+                " (0.0 + float(estimate.part304) * (0.0 + log2(float(estimate.part323)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part324)) * 1.0 + log2(float(estimate.part324)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part338 * estimate.part118 + estimate.part327) +"
                 " max(estimate.part341 * estimate.part342 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part343) + fitted.nest_not_overlapped *"
-                " (estimate.part331 + estimate.part339 + estimate.part343)) +"
-                " (estimate.part87 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part344 * max(1.0 - estimate.part89 / max(estimate.part344, 1.0), 0.0) +"
+                " (estimate.part328 + estimate.part339 + estimate.part343)) +"
+                " (estimate.part86 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part344 * max(1.0 - estimate.part88 / max(estimate.part344, 1.0), 0.0) +"
                 " estimate.part346 + estimate.part346 + (estimate.part120 if given.temperature else 0.0) +"
                 " estimate.part120 + estimate.part121 + estimate.part121 + (estimate.part120 if given.min_p else 0.0)"
-                " + float(8) * max(1.0 - estimate.part89 / max(float(8), 1.0), 0.0) +"
-                " (0.0 + estimate.part348 + estimate.part348 + estimate.part348)) / rate.memory, estimate.part370,"
-                " estimate.part380, (estimate.part382 *"
-                " (estimate.part383 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part366)) * 1.0 + log2(float(estimate.part366)) * 1.0 +"
-                " log2(float(estimate.part366)) * 1.0 + log2(float(estimate.part362)) * 1.0 +"
-                " log2(float(estimate.part362)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part379 *"
-                " estimate.part118 + estimate.part369) + max(estimate.part382 * estimate.part383 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part384) + fitted.nest_not_overlapped *"
-                " (estimate.part370 + estimate.part380 + estimate.part384)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part387) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part388 + estimate.part388 + estimate.part390 +"
-                " estimate.part390 + estimate.part390 + (0.0 + float(B * 8))) / rate.memory, estimate.part391 *"
-                " estimate.part407 / rate.clock, estimate.part416,"
-                " (estimate.part417 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part398)) * 1.0 + log2(float(estimate.part398)) * 1.0 +"
-                " log2(float(estimate.part401)) * 1.0 + log2(float(estimate.part401)) * 1.0 +"
-                " log2(float(estimate.part401)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part415 *"
-                " max(estimate.part387 / 4.0, fitted.nest_instruction_latency) + estimate.part407) +"
-                " max(estimate.part417 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part418) + fitted.nest_not_overlapped *"
-                " (estimate.part391 * estimate.part407 / rate.clock + estimate.part416 + estimate.part418))"
+                " + float(8) * max(1.0 - estimate.part88 / max(float(8), 1.0), 0.0) +"
+                " (0.0 + estimate.part348 + estimate.part348 + estimate.part348)) / rate.memory, estimate.part368,"
+                " estimate.part378, (estimate.part379 *"
+                " (estimate.part380 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part364)) * 1.0 + log2(float(estimate.part364)) * 1.0 +"
+                " log2(float(estimate.part364)) * 1.0 + log2(float(estimate.part360)) * 1.0 +"
+                " log2(float(estimate.part360)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part377 *"
+                " estimate.part118 + estimate.part367) + max(estimate.part379 * estimate.part380 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part381) + fitted.nest_not_overlapped *"
+                " (estimate.part368 + estimate.part378 + estimate.part381)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part384) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part385 + estimate.part385 + estimate.part387 +"
+                " estimate.part387 + estimate.part387 + (0.0 + float(B * 8))) / rate.memory, estimate.part388 *"
+                " estimate.part404 / rate.clock, estimate.part413,"
+                " (estimate.part414 * (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part395)) * 1.0 + log2(float(estimate.part395)) * 1.0 +"
+                " log2(float(estimate.part398)) * 1.0 + log2(float(estimate.part398)) * 1.0 +"
+                " log2(float(estimate.part398)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part412 *"
+                " max(estimate.part384 / 4.0, fitted.nest_instruction_latency) + estimate.part404) +"
+                " max(estimate.part414 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part415) + fitted.nest_not_overlapped *"
+                " (estimate.part388 * estimate.part404 / rate.clock + estimate.part413 + estimate.part415))"
             ),
             terms=(
                 ("stride1.candidates", "1 if B > 1 else 0"),
@@ -783,7 +752,7 @@ DESCRIPTION = runtime.Description(
                 ("stride3.marks", "cdiv(V, lines * 128) * 128 if B > 1 else 0"),
                 ("stride2.marks", "128 if cdiv(V, lines * 128) > 1 else 0"),
                 ("stride1.marks", "1"),
-                ("stride1.checked", "1 if B > 1 else 0"),
+                ("stride1.selected", "1 if B > 1 else 0"),
                 ("stride1.greatest", "1 if B > 1 else 0"),
                 ("stride1.row_sum", "1 if B > 1 else 0"),
                 ("stride2.partial_max", "B if split.v > 1 else 0"),
@@ -791,22 +760,15 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum", "B if split.v > 1 else 0"),
                 ("stride1.partial_sum", "1 if B > 1 else 0"),
                 ("stride1.candidates_2", "1 if B > 1 else 0"),
-                ("stride2.tile_weights", "cdiv(V, lines_2 * 128) if B > 1 else 0"),
-                ("stride1.tile_weights", "1 if cdiv(V, lines_2 * 128) > 1 else 0"),
                 ("stride1.window_low_2", "1 if B > 1 else 0"),
                 ("stride1.window_high_2", "1 if B > 1 else 0"),
                 ("stride1.above_window_2", "1 if B > 1 else 0"),
-                ("stride2.sample_keys", "sample_2 if B > 1 else 0"),
-                ("stride1.sample_keys", "1 if sample_2 > 1 else 0"),
-                ("stride1.window_first", "1 if B > 1 else 0"),
-                ("stride1.window_size", "1 if B > 1 else 0"),
-                ("stride1.narrowed", "1 if B > 1 else 0"),
-                ("stride2.at_pivots", "16 if B > 1 else 0"),
-                ("stride1.at_pivots", "1"),
+                ("stride2.tile_weights", "cdiv(V, lines_2 * 128) if B > 1 else 0"),
+                ("stride1.tile_weights", "1 if cdiv(V, lines_2 * 128) > 1 else 0"),
                 ("stride3.marks_2", "cdiv(V, lines_2 * 128) * 128 if B > 1 else 0"),
                 ("stride2.marks_2", "128 if cdiv(V, lines_2 * 128) > 1 else 0"),
                 ("stride1.marks_2", "1"),
-                ("stride1.checked_2", "1 if B > 1 else 0"),
+                ("stride1.selected_2", "1 if B > 1 else 0"),
                 ("stride2.partial_max_2", "B if split.g > 1 else 0"),
                 ("stride1.partial_max_2", "1 if B > 1 else 0"),
                 ("stride2.partial_first_at_max", "B if split.g > 1 else 0"),
@@ -818,9 +780,9 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_first_at_max_2", "B if split.j > 1 else 0"),
                 ("stride1.partial_first_at_max_2", "1 if B > 1 else 0"),
                 ("lines", "max(fit(16, V * B // (1024 * gpu.sms)), 4)"),
-                ("sample", "max(fit(1024, V // 4), 16)"),
+                ("sample", "fit(1024, V // 4)"),
                 ("lines_2", "max(fit(16, V * B // (1024 * gpu.sms)), 4)"),
-                ("sample_2", "max(fit(1024, V // 4), 16)"),
+                ("sample_2", "fit(1024, V // 4)"),
                 ("aligned.candidates", "True"),
                 ("bytes.candidates", "4"),
                 ("aligned.window_low", "True"),
@@ -837,33 +799,20 @@ DESCRIPTION = runtime.Description(
                 ("stride1.candidate_keys", "1 if cdiv(V, lines * 128) * lines * 128 > 1 else 0"),
                 ("aligned.selected", "True"),
                 ("bytes.selected", "4"),
-                ("stride1.selected", "1 if B > 1 else 0"),
-                ("aligned.checked", "True"),
-                ("bytes.checked", "4"),
                 ("aligned.greatest", "True"),
                 ("bytes.greatest", "4"),
                 ("aligned.row_sum", "True"),
                 ("bytes.row_sum", "4"),
                 ("aligned.candidates_2", "True"),
                 ("bytes.candidates_2", "4"),
-                ("aligned.tile_weights", "True"),
-                ("bytes.tile_weights", "8"),
                 ("aligned.window_low_2", "True"),
                 ("bytes.window_low_2", "4"),
                 ("aligned.window_high_2", "True"),
                 ("bytes.window_high_2", "4"),
                 ("aligned.above_window_2", "True"),
                 ("bytes.above_window_2", "8"),
-                ("aligned.sample_keys", "True"),
-                ("bytes.sample_keys", "4"),
-                ("aligned.window_first", "True"),
-                ("bytes.window_first", "4"),
-                ("aligned.window_size", "True"),
-                ("bytes.window_size", "4"),
-                ("aligned.narrowed", "True"),
-                ("bytes.narrowed", "4"),
-                ("aligned.at_pivots", "True"),
-                ("bytes.at_pivots", "8"),
+                ("aligned.tile_weights", "True"),
+                ("bytes.tile_weights", "8"),
                 ("aligned.marks_2", "True"),
                 ("bytes.marks_2", "4"),
                 ("aligned.candidate_keys_2", "True"),
@@ -874,28 +823,13 @@ DESCRIPTION = runtime.Description(
                 ("bytes.candidate_weights", "8"),
                 ("stride2.candidate_weights", "cdiv(V, lines_2 * 128) * lines_2 * 128 if B > 1 else 0"),
                 ("stride1.candidate_weights", "1 if cdiv(V, lines_2 * 128) * lines_2 * 128 > 1 else 0"),
-                ("aligned.narrowed_2", "True"),
-                ("bytes.narrowed_2", "4"),
-                ("stride2.narrowed_2", "cdiv(V, lines_2 * 128) * lines_2 * 128 if B > 1 else 0"),
-                ("stride1.narrowed_2", "1 if cdiv(V, lines_2 * 128) * lines_2 * 128 > 1 else 0"),
-                ("aligned.narrowed_3", "True"),
-                ("bytes.narrowed_3", "8"),
-                ("stride2.narrowed_3", "cdiv(V, lines_2 * 128) * lines_2 * 128 if B > 1 else 0"),
-                ("stride1.narrowed_3", "1 if cdiv(V, lines_2 * 128) * lines_2 * 128 > 1 else 0"),
                 ("aligned.selected_2", "True"),
                 ("bytes.selected_2", "4"),
-                ("stride1.selected_2", "1 if B > 1 else 0"),
-                ("aligned.checked_2", "True"),
-                ("bytes.checked_2", "4"),
                 (
                     "launch.elements",
                     (
-                        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v),"
-                        " fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms))) * tile.g * tile.i,"
-                        " next_power_of_2(split.g) * fit(B,"
-                        " min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B // (2 * gpu.sms))),"
-                        " fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B // (2 * gpu.sms))) *"
-                        " tile.j)"
+                        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v), tile.b * tile.g * tile.i,"
+                        " next_power_of_2(split.g) * tile.b, tile.b * tile.j)"
                     ),
                 ),
                 ("estimate.part0", "fit(32, next_power_of_2(sample) // gpu.warp_size)"),
@@ -1257,58 +1191,51 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part84", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part85", "float(min(V // 128, V))"),
+                ("estimate.part86", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part87", "float(B * V * bytes_of(T))"),
                 (
-                    "estimate.part86",
-                    (
-                        "(fitted.nest_launch + 0.0) / rate.clock + float(B) * 0.0 / float(gpu.sms) / rate.clock"
-                        " if given.top_k or given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part87", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part88", "float(B * V * bytes_of(T))"),
-                (
-                    "estimate.part89",
+                    "estimate.part88",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part90",
-                    "0.0 + estimate.part88 * max(1.0 - estimate.part89 / max(estimate.part88, 1.0), 0.0)",
+                    "estimate.part89",
+                    "0.0 + estimate.part87 * max(1.0 - estimate.part88 / max(estimate.part87, 1.0), 0.0)",
                 ),
-                ("estimate.part91", "float(split.v * B * 4)"),
+                ("estimate.part90", "float(split.v * B * 4)"),
                 (
-                    "estimate.part92",
-                    "0.0 + estimate.part91 * max(1.0 - estimate.part89 / max(estimate.part91, 1.0), 0.0)",
+                    "estimate.part91",
+                    "0.0 + estimate.part90 * max(1.0 - estimate.part88 / max(estimate.part90, 1.0), 0.0)",
                 ),
-                ("estimate.part93", "tiles(B, tile.b) * tiles(split.v, 1)"),
+                ("estimate.part92", "tiles(B, tile.b) * tiles(split.v, 1)"),
                 (
-                    "estimate.part94",
+                    "estimate.part93",
                     (
                         "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
                         " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
                         " and aligned.logits > 0 and stride2.logits >= 0 else 1"
                     ),
                 ),
-                ("estimate.part95", "cdiv(cdiv(V + (estimate.part94 - 1), tile.v), split.v)"),
-                ("estimate.part96", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part97", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part98", "1.0 * estimate.part96 * estimate.part97 * float(bytes_of(T))"),
+                ("estimate.part94", "cdiv(cdiv(V + (estimate.part93 - 1), tile.v), split.v)"),
+                ("estimate.part95", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part96", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                ("estimate.part97", "1.0 * estimate.part95 * estimate.part96 * float(bytes_of(T))"),
+                ("estimate.part98", "max(1.0, estimate.part96 if stride2.logits == 1 else 1.0)"),
                 (
                     "estimate.part99",
                     (
-                        "0.0 + float(estimate.part95) * (0.0 + estimate.part98 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part97 if stride2.logits == 1"
-                        " else 1.0), estimate.part96 * (estimate.part97"
-                        " if estimate.part96 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0)"
+                        "0.0 + float(estimate.part94) * (0.0 + estimate.part97 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part95 *"
+                        " (estimate.part96 if estimate.part95 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0)"
                     ),
                 ),
                 (
                     "estimate.part100",
                     (
-                        "max(1 if estimate.part94 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                        "max(1 if estimate.part93 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
                         " else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1, 1)"
                     ),
                 ),
@@ -1319,7 +1246,7 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
                         " else 1, tile.b), min(min(estimate.part100 if gcd(16, stride2.logits, V) < 16"
                         " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part94, 16 // bytes_of(T)))"
+                        " else 1, tile.v), min(estimate.part93, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
@@ -1347,15 +1274,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part109",
                     (
-                        "(estimate.part99 + 1.0 * (0.0 + 1.0 * estimate.part97 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part97 if stride1.partial_max == 1"
+                        "(estimate.part99 + 1.0 * (0.0 + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
                         " ((estimate.part107 - min(min(estimate.part107, 255.0), estimate.part108)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part95, 1)))) / fitted.nest_sm_bytes"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part94, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part110", "float(cdiv(estimate.part93, gpu.sms)) * estimate.part109 / rate.clock"),
-                ("estimate.part111", "float(cdiv(estimate.part93, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part110", "float(cdiv(estimate.part92, gpu.sms)) * estimate.part109 / rate.clock"),
+                ("estimate.part111", "float(cdiv(estimate.part92, gpu.sms) * config.warps * gpu.warp_size)"),
                 ("estimate.part112", "config.stages if estimate.part102 > 1 else 1"),
                 (
                     "estimate.part113",
@@ -1367,10 +1294,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part114",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part95) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part94) *"
                         " (fitted.nest_issue * float(cdiv(tile.v, estimate.part105) * estimate.part103 * 3) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part105) * estimate.part103,"
-                        " estimate.part101)) + (fitted.nest_peeled * estimate.part106 if estimate.part94 > 1"
+                        " estimate.part101)) + (fitted.nest_peeled * estimate.part106 if estimate.part93 > 1"
                         " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
                         " (fitted.nest_staged * 1.0 if estimate.part112 > 1 else 0.0))) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
@@ -1387,45 +1314,62 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part116",
                     (
-                        "max(float(cdiv(estimate.part93, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part92, gpu.sms)) /"
                         " max(min(min(min(rate.registers / min(min(estimate.part107, 255.0), estimate.part108),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part112 - 1) * (0.0 + estimate.part98), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part112 - 1) * (0.0 + estimate.part97), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part117",
                     (
-                        "0.0 + float(estimate.part95) * (1.0 /"
+                        "0.0 + float(estimate.part94) * (1.0 /"
                         " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part112 - 1)))) + 1.0 *"
                         " (0.0 / estimate.part43)"
                     ),
                 ),
                 ("estimate.part118", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part119", "float(estimate.part93) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part120", "float(B * 4) * max(1.0 - estimate.part89 / estimate.part1, 0.0)"),
+                ("estimate.part119", "float(estimate.part92) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part120", "float(B * 4) * max(1.0 - estimate.part88 / estimate.part1, 0.0)"),
                 ("estimate.part121", "estimate.part120 if given.top_k or given.top_p else 0.0"),
                 ("estimate.part122", "float(min(B * split.v, split.v * B) * 4)"),
                 ("estimate.part123", "float(B * 4) if given.temperature else 0.0"),
-                ("estimate.part124", "1.0 * float(max(split.v, 1)) * estimate.part97 * 4.0"),
-                ("estimate.part125", "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"),
-                ("estimate.part126", "min(estimate.part13, 4) if stride1.checked == 1 else 1"),
+                (
+                    "estimate.part124",
+                    (
+                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.selected == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part52 / 1.0"
+                    ),
+                ),
+                ("estimate.part125", "1.0 * float(max(split.v, 1)) * estimate.part96 * 4.0"),
+                ("estimate.part126", "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"),
                 (
                     "estimate.part127",
+                    (
+                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.temperature == 1 else 1.0) * 4.0))"
+                        " if given.temperature else 0.0) * estimate.part52 / 1.0"
+                    ),
+                ),
+                ("estimate.part128", "min(estimate.part13, 4) if stride1.selected == 1 else 1"),
+                ("estimate.part129", "1.0 if min(estimate.part128, tile.b) > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part130",
                     (
                         "max(min(estimate.part101, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part128",
+                    "estimate.part131",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part127,"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part130,"
                         " next_power_of_2(split.v))))"
                     ),
                 ),
                 (
-                    "estimate.part129",
+                    "estimate.part132",
                     (
                         "min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
                         " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
@@ -1433,295 +1377,290 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part130",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part127))",
+                    "estimate.part133",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part130))",
                 ),
-                ("estimate.part131", "cdiv(next_power_of_2(split.v), estimate.part130) * estimate.part128"),
-                ("estimate.part132", "min(estimate.part13, 4) if stride1.temperature == 1 else 1"),
-                ("estimate.part133", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part127))"),
-                ("estimate.part134", "float(cdiv(tile.v, estimate.part133) * estimate.part128)"),
+                ("estimate.part134", "cdiv(next_power_of_2(split.v), estimate.part133) * estimate.part131"),
+                ("estimate.part135", "min(estimate.part13, 4) if stride1.temperature == 1 else 1"),
+                ("estimate.part136", "1.0 if min(estimate.part135, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part137", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part130))"),
+                ("estimate.part138", "float(cdiv(tile.v, estimate.part137) * estimate.part131)"),
                 (
-                    "estimate.part135",
+                    "estimate.part139",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part126, tile.b) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part128) if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 if max(estimate.part129, min(estimate.part113, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part131) +"
-                        " ((1.0 if min(estimate.part132, tile.b) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part128) if given.temperature else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part128, estimate.part131))) +"
-                        " (0.0 + estimate.part104 * estimate.part134 + estimate.part134 + fitted.nest_registers *"
-                        " estimate.part134)"
+                        "16.0 + (0.0 + (estimate.part129 * float(estimate.part131) if given.top_k or given.top_p"
+                        " else 0.0) + (1.0 if max(estimate.part132, min(estimate.part113, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part134) +"
+                        " (estimate.part136 * float(estimate.part131) if given.temperature else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part131, estimate.part134))) +"
+                        " (0.0 + estimate.part104 * estimate.part138 + estimate.part138 + fitted.nest_registers *"
+                        " estimate.part138)"
                     ),
                 ),
-                (
-                    "estimate.part136",
-                    (
-                        "(estimate.part99 + 1.0 * (0.0 + (1.0 * estimate.part97 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part97 if stride1.checked == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 + estimate.part124 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part125, estimate.part97 *"
-                        " (float(max(split.v, 1)) if estimate.part97 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part122 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part97 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part97 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * estimate.part52 / 1.0 + 1.0 * estimate.part97 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part97 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part135 - min(min(estimate.part135, 255.0), estimate.part108)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part95, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part137", "float(cdiv(estimate.part93, gpu.sms)) * estimate.part136 / rate.clock"),
-                ("estimate.part138", "config.stages if estimate.part127 > 1 else 1"),
-                ("estimate.part139", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part128)"),
                 (
                     "estimate.part140",
+                    (
+                        "(estimate.part99 + 1.0 * (0.0 + estimate.part124 + estimate.part125 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part126, estimate.part96 *"
+                        " (float(max(split.v, 1)) if estimate.part96 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part122 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part127 + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part139 - min(min(estimate.part139, 255.0), estimate.part108)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part94, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part141", "float(cdiv(estimate.part92, gpu.sms)) * estimate.part140 / rate.clock"),
+                ("estimate.part142", "config.stages if estimate.part130 > 1 else 1"),
+                ("estimate.part143", "min(estimate.part128, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part144", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part131)"),
+                ("estimate.part145", "min(estimate.part135, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                (
+                    "estimate.part146",
                     (
                         "min(1 if gcd(16, stride2.partial_sum, B) < 16 else gcd(16, stride2.partial_sum, B), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part141", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part127))"),
-                (
-                    "estimate.part142",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part95) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part133) * estimate.part128 *"
-                        " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part133) * estimate.part128,"
-                        " estimate.part101)) + (fitted.nest_peeled * estimate.part134 if estimate.part94 > 1"
-                        " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part138 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part128 * (2 + (4 if given.top_k else 0)) +"
-                        " estimate.part131 * 3) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part128, min(estimate.part126, tile.b))) +"
-                        " (0.0 if min(estimate.part126, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part139)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part131,"
-                        " max(estimate.part129, min(estimate.part113, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part129, min(estimate.part113, tile.b)),"
-                        " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part131))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part132, tile.b))) +"
-                        " (0.0 if min(estimate.part132, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part139)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part140, tile.b))) +"
-                        " (0.0 if min(estimate.part140, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part139)) / 1.0) +"
-                        " (0.0 + float(estimate.part128) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part127)))) +"
-                        " (fitted.nest_across_warps if estimate.part133 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part127)) else 0.0)) * 1.0 +"
-                        " float(estimate.part128) * (fitted.nest_shuffle * log2(float(estimate.part141)) +"
-                        " (fitted.nest_across_warps if estimate.part130 > estimate.part141 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part143", "estimate.part111 * estimate.part142 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part144",
-                    (
-                        "max(float(cdiv(estimate.part93, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part135, 255.0), estimate.part108),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part138 - 1) * (0.0 + estimate.part98), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part97 * 4.0 if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part124 + (1.0 * estimate.part97 * 4.0 if given.temperature else 0.0))), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part145",
-                    (
-                        "0.0 + float(estimate.part95) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part138 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part43)"
-                    ),
-                ),
-                ("estimate.part146", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part147", "fit(8, next_power_of_2(split.v) * estimate.part146 // 512)"),
+                ("estimate.part147", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part130))"),
                 (
                     "estimate.part148",
                     (
-                        "estimate.part122 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part122, 1.0), 0.0)"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part94) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part137) * estimate.part131 *"
+                        " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part137) * estimate.part131,"
+                        " estimate.part101)) + (fitted.nest_peeled * estimate.part138 if estimate.part93 > 1"
+                        " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part142 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part131 * (2 + (4 if given.top_k else 0)) +"
+                        " estimate.part134 * 3) + (0.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part131, min(estimate.part128, tile.b))) +"
+                        " (0.0 if estimate.part143 else estimate.part144)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part134, max(estimate.part132, min(estimate.part113, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part132, min(estimate.part113, tile.b)),"
+                        " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part134))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part131, min(estimate.part135, tile.b))) +"
+                        " (0.0 if estimate.part145 else estimate.part144)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part131, min(estimate.part146, tile.b))) +"
+                        " (0.0 if min(estimate.part146, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part144)) / 1.0) +"
+                        " (0.0 + float(estimate.part131) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part130)))) +"
+                        " (fitted.nest_across_warps if estimate.part137 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part130)) else 0.0)) * 1.0 +"
+                        " float(estimate.part131) * (fitted.nest_shuffle * log2(float(estimate.part147)) +"
+                        " (fitted.nest_across_warps if estimate.part133 > estimate.part147 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part149", "float(cdiv(tiles(B, estimate.part146), gpu.sms))"),
-                ("estimate.part150", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part146))"),
-                ("estimate.part151", "1.0 * estimate.part150 * float(max(split.v, 1)) * 4.0"),
+                ("estimate.part149", "estimate.part111 * estimate.part148 / rate.lanes / rate.clock"),
+                ("estimate.part150", "1.0 * estimate.part96 * 4.0 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part151", "1.0 * estimate.part96 * 4.0 if given.temperature else 0.0"),
                 (
                     "estimate.part152",
                     (
-                        "max(min(max(estimate.part129, min(estimate.part113, estimate.part146)),"
-                        " next_power_of_2(split.v) * estimate.part146 // (estimate.part147 * gpu.warp_size)), 1)"
+                        "max(float(cdiv(estimate.part92, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part139, 255.0), estimate.part108),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part142 - 1) * (0.0 + estimate.part97), 0.0 *"
+                        " (0.0 + estimate.part150 + estimate.part125 + estimate.part151)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part153",
                     (
-                        "cdiv(estimate.part146, min(estimate.part147 * gpu.warp_size,"
-                        " cdiv(estimate.part146, estimate.part152)))"
+                        "0.0 + float(estimate.part94) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part142 - 1)))) + 1.0 *"
+                        " (1.0 / estimate.part43)"
                     ),
                 ),
-                (
-                    "estimate.part154",
-                    (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part147 * gpu.warp_size * estimate.part152,"
-                        " estimate.part146))"
-                    ),
-                ),
-                ("estimate.part155", "estimate.part153 * cdiv(next_power_of_2(split.v), estimate.part154)"),
+                ("estimate.part154", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part155", "fit(8, next_power_of_2(split.v) * estimate.part154 // 512)"),
                 (
                     "estimate.part156",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part140, estimate.part146))"
+                        "estimate.part122 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part122, 1.0), 0.0)"
                     ),
                 ),
+                ("estimate.part157", "float(cdiv(tiles(B, estimate.part154), gpu.sms))"),
+                ("estimate.part158", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part154))"),
+                ("estimate.part159", "1.0 * estimate.part158 * float(max(split.v, 1)) * 4.0"),
                 (
-                    "estimate.part157",
+                    "estimate.part160",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part129, min(estimate.part113, estimate.part146)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part155) +"
-                        " (1.0 if estimate.part156 > 1 else fitted.nest_scalar_registers) * float(estimate.part155) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part155, estimate.part153))) + 1.0"
+                        "max(min(max(estimate.part132, min(estimate.part113, estimate.part154)),"
+                        " next_power_of_2(split.v) * estimate.part154 // (estimate.part155 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part158",
-                    "min(min(estimate.part157, 255.0), rate.registers / float(estimate.part147 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part159",
+                    "estimate.part161",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part151 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part125, estimate.part150 *"
-                        " (float(max(split.v, 1)) if estimate.part150 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part151 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part150 *"
-                        " (float(max(split.v, 1)) if estimate.part150 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part150 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part150 if stride1.greatest == 1 else 1.0)"
-                        " * 4.0)) + (1.0 * estimate.part150 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part150 if stride1.row_sum == 1 else 1.0)"
-                        " * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part157 - estimate.part158) * float(estimate.part147 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        "cdiv(estimate.part154, min(estimate.part155 * gpu.warp_size,"
+                        " cdiv(estimate.part154, estimate.part160)))"
                     ),
                 ),
-                ("estimate.part160", "min(estimate.part13, 4) if stride1.greatest == 1 else 1"),
-                ("estimate.part161", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part153)"),
-                ("estimate.part162", "min(estimate.part13, 4) if stride1.row_sum == 1 else 1"),
                 (
-                    "estimate.part163",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part152, estimate.part146))",
+                    "estimate.part162",
+                    (
+                        "min(next_power_of_2(split.v), cdiv(estimate.part155 * gpu.warp_size * estimate.part160,"
+                        " estimate.part154))"
+                    ),
                 ),
+                ("estimate.part163", "estimate.part161 * cdiv(next_power_of_2(split.v), estimate.part162)"),
                 (
                     "estimate.part164",
                     (
-                        "float(estimate.part153) * (fitted.nest_shuffle * log2(float(estimate.part163)) +"
-                        " (fitted.nest_across_warps if estimate.part154 > estimate.part163 else 0.0)) * 1.0"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part146, estimate.part154))"
                     ),
                 ),
                 (
                     "estimate.part165",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part155 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part155,"
-                        " max(estimate.part129, min(estimate.part113, estimate.part146)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part155, estimate.part156)) +"
-                        " (0.0 if min(estimate.part156, cdiv(estimate.part146 * next_power_of_2(split.v),"
-                        " estimate.part147 * gpu.warp_size)) == estimate.part152"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part155))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part153, min(estimate.part160, estimate.part146)))"
-                        " + (0.0 if min(estimate.part160, estimate.part146,"
-                        " cdiv(estimate.part146, estimate.part147 * gpu.warp_size)) == estimate.part152"
-                        " else estimate.part161)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part153,"
-                        " min(estimate.part162, estimate.part146))) +"
-                        " (0.0 if min(estimate.part162, estimate.part146,"
-                        " cdiv(estimate.part146, estimate.part147 * gpu.warp_size)) == estimate.part152"
-                        " else estimate.part161)) / 1.0 if given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part164 + estimate.part164) + 0.0))"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part132, min(estimate.part113, estimate.part154)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part163) +"
+                        " (1.0 if estimate.part164 > 1 else fitted.nest_scalar_registers) * float(estimate.part163) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part163, estimate.part161))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part166",
-                    (
-                        "float(cdiv(tiles(B, estimate.part146), gpu.sms) * estimate.part147 * gpu.warp_size) *"
-                        " estimate.part165 / rate.lanes / rate.clock"
-                    ),
+                    "min(min(estimate.part165, 255.0), rate.registers / float(estimate.part155 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part167",
                     (
-                        "max(estimate.part149 / max(min(min(min(rate.registers / estimate.part158, rate.threads) /"
-                        " float(estimate.part147 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part151 + estimate.part151), 1.0)), 32.0), 1.0), 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part159 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part126, estimate.part158 *"
+                        " (float(max(split.v, 1)) if estimate.part158 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part159 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part158 *"
+                        " (float(max(split.v, 1)) if estimate.part158 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part158 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part158 if stride1.greatest == 1 else 1.0)"
+                        " * 4.0)) + (1.0 * estimate.part158 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part158 if stride1.row_sum == 1 else 1.0)"
+                        " * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part165 - estimate.part166) * float(estimate.part155 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part168", "float(tiles(B, estimate.part146)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part169", "fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)"),
+                ("estimate.part168", "min(estimate.part13, 4) if stride1.greatest == 1 else 1"),
+                ("estimate.part169", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part161)"),
+                ("estimate.part170", "min(estimate.part13, 4) if stride1.row_sum == 1 else 1"),
                 (
-                    "estimate.part170",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part169)) / rate.clock",
+                    "estimate.part171",
+                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part160, estimate.part154))",
                 ),
-                ("estimate.part171", "B * cdiv(V, lines_2 * 128)"),
                 (
                     "estimate.part172",
-                    "0.0 + float(min(estimate.part171 * 128 * lines_2, B * V) * bytes_of(T)) + estimate.part3",
+                    (
+                        "float(estimate.part161) * (fitted.nest_shuffle * log2(float(estimate.part171)) +"
+                        " (fitted.nest_across_warps if estimate.part162 > estimate.part171 else 0.0)) * 1.0"
+                    ),
                 ),
-                ("estimate.part173", "float(B * 4) if given.top_p else 0.0"),
+                (
+                    "estimate.part173",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part163 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part163,"
+                        " max(estimate.part132, min(estimate.part113, estimate.part154)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part163, estimate.part164)) +"
+                        " (0.0 if min(estimate.part164, cdiv(estimate.part154 * next_power_of_2(split.v),"
+                        " estimate.part155 * gpu.warp_size)) == estimate.part160"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part163))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part161, min(estimate.part168, estimate.part154)))"
+                        " + (0.0 if min(estimate.part168, estimate.part154,"
+                        " cdiv(estimate.part154, estimate.part155 * gpu.warp_size)) == estimate.part160"
+                        " else estimate.part169)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part161,"
+                        " min(estimate.part170, estimate.part154))) +"
+                        " (0.0 if min(estimate.part170, estimate.part154,"
+                        " cdiv(estimate.part154, estimate.part155 * gpu.warp_size)) == estimate.part160"
+                        " else estimate.part169)) / 1.0 if given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part172 + estimate.part172) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part174",
                     (
-                        "0.0 + (float(estimate.part171 * 8) *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part171 * 8), 1.0), 0.0)"
+                        "float(cdiv(tiles(B, estimate.part154), gpu.sms) * estimate.part155 * gpu.warp_size) *"
+                        " estimate.part173 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part175",
+                    (
+                        "max(estimate.part157 / max(min(min(min(rate.registers / estimate.part166, rate.threads) /"
+                        " float(estimate.part155 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part159 + estimate.part159), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part176", "float(tiles(B, estimate.part154)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part177", "fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)"),
+                (
+                    "estimate.part178",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part177)) / rate.clock",
+                ),
+                ("estimate.part179", "B * cdiv(V, lines_2 * 128)"),
+                (
+                    "estimate.part180",
+                    "0.0 + float(min(estimate.part179 * 128 * lines_2, B * V) * bytes_of(T)) + estimate.part3",
+                ),
+                ("estimate.part181", "float(B * 4) if given.top_p else 0.0"),
+                (
+                    "estimate.part182",
+                    (
+                        "0.0 + (float(estimate.part179 * 8) *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part179 * 8), 1.0), 0.0)"
                         " if given.top_k or given.top_p else 0.0)"
                     ),
                 ),
-                ("estimate.part175", "tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1)"),
-                ("estimate.part176", "128.0 * float(max(lines_2, 1))"),
-                ("estimate.part177", "max(cdiv(V, lines_2 * 128), 1)"),
+                ("estimate.part183", "tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1)"),
+                ("estimate.part184", "128.0 * float(max(lines_2, 1))"),
+                ("estimate.part185", "max(cdiv(V, lines_2 * 128), 1)"),
                 (
-                    "estimate.part178",
+                    "estimate.part186",
                     (
-                        "estimate.part176 * (float(estimate.part177) / float(estimate.part177)) * estimate.part7 *"
+                        "estimate.part184 * (float(estimate.part185) / float(estimate.part185)) * estimate.part7 *"
                         " float(bytes_of(T))"
                     ),
                 ),
                 (
-                    "estimate.part179",
+                    "estimate.part187",
                     (
                         "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.checked == 1 else 1.0) * 4.0)) if given.top_k"
+                        " (max(1.0, estimate.part7 if stride1.selected == 1 else 1.0) * 4.0)) if given.top_k"
                         " or given.top_p else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part180",
+                    "estimate.part188",
                     (
-                        "0.0 + estimate.part178 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part9, estimate.part176 *"
-                        " (estimate.part7 if estimate.part176 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part179 *"
+                        "0.0 + estimate.part186 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part9, estimate.part184 *"
+                        " (estimate.part7 if estimate.part184 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187 *"
                         " estimate.part52 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part181",
+                    "estimate.part189",
                     (
                         "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.greatest == 1 else 1.0) * 4.0))"
                     ),
                 ),
                 (
-                    "estimate.part182",
+                    "estimate.part190",
                     (
                         "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.temperature == 1 else 1.0) * 4.0))"
@@ -1729,197 +1668,195 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part183",
+                    "estimate.part191",
                     (
                         "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part184",
+                    "estimate.part192",
                     (
                         "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part7 if stride1.row_sum == 1 else 1.0) * 4.0)) if given.top_p else 0.0"
                     ),
                 ),
-                ("estimate.part185", "max(1.0, estimate.part7 if stride2.tile_weights == 1 else 1.0)"),
+                ("estimate.part193", "max(1.0, estimate.part7 if stride2.tile_weights == 1 else 1.0)"),
                 (
-                    "estimate.part186",
+                    "estimate.part194",
                     "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)",
                 ),
                 (
-                    "estimate.part187",
+                    "estimate.part195",
                     (
-                        "min(estimate.part186 if estimate.part15"
+                        "min(estimate.part194 if estimate.part15"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
                     ),
                 ),
-                ("estimate.part188", "estimate.part186 if estimate.part57 else gcd(16, stride2.logits, 128)"),
-                ("estimate.part189", "gcd(16, 128 * lines_2, 128)"),
+                ("estimate.part196", "estimate.part194 if estimate.part57 else gcd(16, stride2.logits, 128)"),
+                ("estimate.part197", "gcd(16, 128 * lines_2, 128)"),
                 (
-                    "estimate.part190",
+                    "estimate.part198",
                     (
-                        "max(min(estimate.part187, 1), min(min(estimate.part188, estimate.part189, 16 // bytes_of(T))"
+                        "max(min(estimate.part195, 1), min(min(estimate.part196, estimate.part197, 16 // bytes_of(T))"
                         " if stride1.logits == 1 else 1, next_power_of_2(128)))"
                     ),
                 ),
                 (
-                    "estimate.part191",
-                    "next_power_of_2(lines_2) * next_power_of_2(128) // (estimate.part169 * gpu.warp_size)",
+                    "estimate.part199",
+                    "next_power_of_2(lines_2) * next_power_of_2(128) // (estimate.part177 * gpu.warp_size)",
                 ),
-                ("estimate.part192", "cdiv(next_power_of_2(128), max(min(estimate.part190, estimate.part191), 1))"),
+                ("estimate.part200", "cdiv(next_power_of_2(128), max(min(estimate.part198, estimate.part199), 1))"),
                 (
-                    "estimate.part193",
+                    "estimate.part201",
                     (
                         "cdiv(cdiv(128, estimate.part59) * estimate.part59,"
-                        " min(estimate.part169 * gpu.warp_size, estimate.part192))"
+                        " min(estimate.part177 * gpu.warp_size, estimate.part200))"
                     ),
                 ),
                 (
-                    "estimate.part194",
-                    "estimate.part169 * gpu.warp_size * max(min(estimate.part190, estimate.part191), 1)",
+                    "estimate.part202",
+                    "estimate.part177 * gpu.warp_size * max(min(estimate.part198, estimate.part199), 1)",
                 ),
-                ("estimate.part195", "min(next_power_of_2(lines_2), cdiv(estimate.part194, next_power_of_2(128)))"),
-                (
-                    "estimate.part196",
-                    "cdiv(1, min(1, cdiv(estimate.part194, next_power_of_2(lines_2) * next_power_of_2(128))))",
-                ),
-                (
-                    "estimate.part197",
-                    "estimate.part193 * cdiv(next_power_of_2(lines_2), estimate.part195) * estimate.part196",
-                ),
-                ("estimate.part198", "1.0 if min(estimate.part126, 1) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part199", "1.0 if min(estimate.part160, 1) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part200", "1.0 if min(estimate.part132, 1) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part201", "min(min(estimate.part13, 4) if stride1.top_p == 1 else 1, 1)"),
-                ("estimate.part202", "1.0 if estimate.part201 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part203", "1.0 if min(estimate.part162, 1) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part203", "min(next_power_of_2(lines_2), cdiv(estimate.part202, next_power_of_2(128)))"),
                 (
                     "estimate.part204",
+                    "cdiv(1, min(1, cdiv(estimate.part202, next_power_of_2(lines_2) * next_power_of_2(128))))",
+                ),
+                (
+                    "estimate.part205",
+                    "estimate.part201 * cdiv(next_power_of_2(lines_2), estimate.part203) * estimate.part204",
+                ),
+                ("estimate.part206", "1.0 if min(estimate.part128, 1) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part207", "1.0 if min(estimate.part168, 1) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part208", "1.0 if min(estimate.part135, 1) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part209", "min(min(estimate.part13, 4) if stride1.top_p == 1 else 1, 1)"),
+                ("estimate.part210", "1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part211", "1.0 if min(estimate.part170, 1) > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part212",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part190 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part197 * estimate.part196) +"
-                        " (estimate.part198 * float(estimate.part196) if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part199 * float(estimate.part196) +"
-                        " (estimate.part200 * float(estimate.part196) if given.temperature else 0.0) +"
-                        " (estimate.part202 * float(estimate.part196) if given.top_p else 0.0) +"
-                        " (estimate.part203 * float(estimate.part196) if given.top_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part197 * estimate.part196, estimate.part196,"
-                        " estimate.part196 * estimate.part196))) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part198 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part205 * estimate.part204) +"
+                        " (estimate.part206 * float(estimate.part204) if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part207 * float(estimate.part204) +"
+                        " (estimate.part208 * float(estimate.part204) if given.temperature else 0.0) +"
+                        " (estimate.part210 * float(estimate.part204) if given.top_p else 0.0) +"
+                        " (estimate.part211 * float(estimate.part204) if given.top_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part205 * estimate.part204, estimate.part204,"
+                        " estimate.part204 * estimate.part204))) + 1.0"
                     ),
                 ),
-                ("estimate.part205", "rate.registers / float(estimate.part169 * gpu.warp_size)"),
+                ("estimate.part213", "rate.registers / float(estimate.part177 * gpu.warp_size)"),
                 (
-                    "estimate.part206",
+                    "estimate.part214",
                     (
-                        "(0.0 + 1.0 * (estimate.part180 + estimate.part181 * estimate.part52 / 1.0 + estimate.part182"
-                        " * estimate.part52 / 1.0 + estimate.part183 * estimate.part52 / 1.0 + estimate.part184 *"
-                        " estimate.part52 / 1.0 + (1.0 * (float(estimate.part177) / float(estimate.part177)) *"
+                        "(0.0 + 1.0 * (estimate.part188 + estimate.part189 * estimate.part52 / 1.0 + estimate.part190"
+                        " * estimate.part52 / 1.0 + estimate.part191 * estimate.part52 / 1.0 + estimate.part192 *"
+                        " estimate.part52 / 1.0 + (1.0 * (float(estimate.part185) / float(estimate.part185)) *"
                         " estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(estimate.part185, float(estimate.part177) / float(estimate.part177) *"
-                        " (estimate.part7 if float(estimate.part177) / float(estimate.part177) >="
+                        " (max(estimate.part193, float(estimate.part185) / float(estimate.part185) *"
+                        " (estimate.part7 if float(estimate.part185) / float(estimate.part185) >="
                         " float(stride2.tile_weights) else 1.0) if stride1.tile_weights == 1 else 1.0) * 8.0))"
                         " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part204 - min(min(estimate.part204, 255.0), estimate.part205)) *"
-                        " float(estimate.part169 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part212 - min(min(estimate.part212, 255.0), estimate.part213)) *"
+                        " float(estimate.part177 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part207", "float(cdiv(estimate.part175, gpu.sms)) * estimate.part206 / rate.clock"),
-                ("estimate.part208", "float(cdiv(estimate.part175, gpu.sms) * estimate.part169 * gpu.warp_size)"),
-                ("estimate.part209", "4 if (given.top_k or given.top_p) and given.top_k else 0"),
-                ("estimate.part210", "27 if given.top_k or given.top_p else 0"),
-                ("estimate.part211", "1 if (given.top_k or given.top_p) and given.top_k else 0"),
-                ("estimate.part212", "8 if (given.top_k or given.top_p) and given.temperature else 0"),
-                ("estimate.part213", "min(estimate.part126, 1, cdiv(1, estimate.part169 * gpu.warp_size)) == 0"),
-                ("estimate.part214", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part196)"),
-                ("estimate.part215", "min(estimate.part160, 1, cdiv(1, estimate.part169 * gpu.warp_size)) == 0"),
-                ("estimate.part216", "min(estimate.part132, 1, cdiv(1, estimate.part169 * gpu.warp_size)) == 0"),
-                ("estimate.part217", "min(estimate.part201, cdiv(1, estimate.part169 * gpu.warp_size)) == 0"),
-                ("estimate.part218", "min(estimate.part162, 1, cdiv(1, estimate.part169 * gpu.warp_size)) == 0"),
-                ("estimate.part219", "gcd(16, stride1.tile_weights if given.top_k or given.top_p else 0, B)"),
+                ("estimate.part215", "float(cdiv(estimate.part183, gpu.sms)) * estimate.part214 / rate.clock"),
+                ("estimate.part216", "float(cdiv(estimate.part183, gpu.sms) * estimate.part177 * gpu.warp_size)"),
+                ("estimate.part217", "4 if (given.top_k or given.top_p) and given.top_k else 0"),
+                ("estimate.part218", "27 if given.top_k or given.top_p else 0"),
+                ("estimate.part219", "1 if (given.top_k or given.top_p) and given.top_k else 0"),
+                ("estimate.part220", "8 if (given.top_k or given.top_p) and given.temperature else 0"),
+                ("estimate.part221", "min(estimate.part128, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part222", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part204)"),
+                ("estimate.part223", "min(estimate.part168, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part224", "min(estimate.part135, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part225", "min(estimate.part209, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part226", "min(estimate.part170, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
+                ("estimate.part227", "gcd(16, stride1.tile_weights if given.top_k or given.top_p else 0, B)"),
                 (
-                    "estimate.part220",
+                    "estimate.part228",
                     (
-                        "min(min(1 if estimate.part219 < 16 else estimate.part219, 16, 2)"
+                        "min(min(1 if estimate.part227 < 16 else estimate.part227, 16, 2)"
                         " if stride2.tile_weights == 1 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part221",
+                    "estimate.part229",
                     "gcd(16, stride2.tile_weights if given.top_k or given.top_p else 0, cdiv(V, lines_2 * 128))",
                 ),
                 (
-                    "estimate.part222",
-                    "min(1 if estimate.part221 < 16 else estimate.part221, 16, 2) if stride1.tile_weights == 1 else 1",
+                    "estimate.part230",
+                    "min(1 if estimate.part229 < 16 else estimate.part229, 16, 2) if stride1.tile_weights == 1 else 1",
                 ),
                 (
-                    "estimate.part223",
+                    "estimate.part231",
                     (
                         "min(next_power_of_2(lines_2), cdiv(gpu.warp_size *"
-                        " max(min(estimate.part190, estimate.part191), 1), next_power_of_2(128)))"
+                        " max(min(estimate.part198, estimate.part199), 1), next_power_of_2(128)))"
                     ),
                 ),
                 (
-                    "estimate.part224",
+                    "estimate.part232",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part196 * (9 + estimate.part209) + estimate.part193 *"
-                        " estimate.part196 * estimate.part196 * estimate.part71 + estimate.part197 * estimate.part196"
-                        " * (estimate.part210 + estimate.part211 + 2 + estimate.part212) + estimate.part197 * 2 +"
-                        " cdiv(next_power_of_2(lines_2), estimate.part195) * estimate.part196 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part197 * estimate.part196,"
-                        " estimate.part190)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part196, min(estimate.part126, 1))) +"
-                        " (0.0 if estimate.part213 else estimate.part214)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part196, min(estimate.part160, 1))) +"
-                        " (0.0 if estimate.part215 else estimate.part214)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part196, min(estimate.part132, 1))) +"
-                        " (0.0 if estimate.part216 else estimate.part214)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part196, estimate.part201)) +"
-                        " (0.0 if estimate.part217 else estimate.part214)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part196, min(estimate.part162, 1))) +"
-                        " (0.0 if estimate.part218 else estimate.part214)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part196 * estimate.part196,"
-                        " max(estimate.part220, min(estimate.part222, 1)))) +"
-                        " (0.0 if min(max(estimate.part220, min(estimate.part222, 1)),"
-                        " cdiv(1, estimate.part169 * gpu.warp_size)) == 0"
+                        " (fitted.nest_issue * float(estimate.part204 * (9 + estimate.part217) + estimate.part201 *"
+                        " estimate.part204 * estimate.part204 * estimate.part71 + estimate.part205 * estimate.part204"
+                        " * (estimate.part218 + estimate.part219 + 2 + estimate.part220) + estimate.part205 * 2 +"
+                        " cdiv(next_power_of_2(lines_2), estimate.part203) * estimate.part204 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part205 * estimate.part204,"
+                        " estimate.part198)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part204, min(estimate.part128, 1))) +"
+                        " (0.0 if estimate.part221 else estimate.part222)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part168, 1))) +"
+                        " (0.0 if estimate.part223 else estimate.part222)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part135, 1))) +"
+                        " (0.0 if estimate.part224 else estimate.part222)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204, estimate.part209)) +"
+                        " (0.0 if estimate.part225 else estimate.part222)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part170, 1))) +"
+                        " (0.0 if estimate.part226 else estimate.part222)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part204 * estimate.part204,"
+                        " max(estimate.part228, min(estimate.part230, 1)))) +"
+                        " (0.0 if min(max(estimate.part228, min(estimate.part230, 1)),"
+                        " cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part196 * estimate.part196))) / 1.0 if given.top_k or given.top_p else 0.0))"
-                        " + (0.0 + float(estimate.part196 * estimate.part196) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part192))) +"
-                        " (fitted.nest_across_warps if min(estimate.part169 * gpu.warp_size, estimate.part192) >"
-                        " min(gpu.warp_size, estimate.part192) else 0.0)) * 1.0 +"
-                        " float(estimate.part193 * estimate.part196 * estimate.part196) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part223)) +"
-                        " (fitted.nest_across_warps if estimate.part195 > estimate.part223 else 0.0)) * 1.0) + 0.0))"
+                        " float(estimate.part204 * estimate.part204))) / 1.0 if given.top_k or given.top_p else 0.0))"
+                        " + (0.0 + float(estimate.part204 * estimate.part204) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part200))) +"
+                        " (fitted.nest_across_warps if min(estimate.part177 * gpu.warp_size, estimate.part200) >"
+                        " min(gpu.warp_size, estimate.part200) else 0.0)) * 1.0 +"
+                        " float(estimate.part201 * estimate.part204 * estimate.part204) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part231)) +"
+                        " (fitted.nest_across_warps if estimate.part203 > estimate.part231 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part225", "estimate.part208 * estimate.part224 / rate.lanes / rate.clock"),
-                ("estimate.part226", "1.0 * estimate.part7 * 4.0 if given.temperature else 0.0"),
-                ("estimate.part227", "1.0 * estimate.part7 * 4.0 if given.top_p else 0.0"),
+                ("estimate.part233", "estimate.part216 * estimate.part232 / rate.lanes / rate.clock"),
+                ("estimate.part234", "1.0 * estimate.part7 * 4.0 if given.temperature else 0.0"),
+                ("estimate.part235", "1.0 * estimate.part7 * 4.0 if given.top_p else 0.0"),
                 (
-                    "estimate.part228",
+                    "estimate.part236",
                     (
-                        "max(float(cdiv(estimate.part175, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part204, 255.0), estimate.part205),"
-                        " rate.threads) / float(estimate.part169 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part178 + estimate.part82 + 1.0 * estimate.part7 * 4.0 +"
-                        " estimate.part226 + estimate.part227 + estimate.part227), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part183, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part212, 255.0), estimate.part213),"
+                        " rate.threads) / float(estimate.part177 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part186 + estimate.part82 + 1.0 * estimate.part7 * 4.0 +"
+                        " estimate.part234 + estimate.part235 + estimate.part235), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part229", "max(float(estimate.part169) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part230", "float(estimate.part175) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part231", "fit(32, max(next_power_of_2(sample_2), sample_2) // gpu.warp_size)"),
-                ("estimate.part232", "float(B * sample_2 * 4)"),
-                ("estimate.part233", "float(min(B * sample_2, B * 16) * 8)"),
-                ("estimate.part234", "cdiv(cdiv(V, lines_2 * 128), sample_2)"),
-                ("estimate.part235", "float(estimate.part177) / float(cdiv(estimate.part177, sample_2))"),
-                ("estimate.part236", "1.0 * estimate.part235 * estimate.part7 * 8.0"),
-                ("estimate.part237", "1.0 * float(max(sample_2, 1)) * estimate.part7"),
-                ("estimate.part238", "max(1.0, estimate.part7 if stride1.window_low_2 == 1 else 1.0) * 4.0"),
-                ("estimate.part239", "max(1.0, estimate.part7 if stride1.window_high_2 == 1 else 1.0) * 4.0"),
+                ("estimate.part237", "max(float(estimate.part177) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part238", "float(estimate.part183) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part239", "fit(32, max(next_power_of_2(sample_2), sample_2) // gpu.warp_size)"),
+                ("estimate.part240", "cdiv(cdiv(V, lines_2 * 128), sample_2)"),
+                ("estimate.part241", "float(estimate.part185) / float(cdiv(estimate.part185, sample_2))"),
+                ("estimate.part242", "1.0 * estimate.part241 * estimate.part7 * 8.0"),
+                ("estimate.part243", "1.0 * float(max(sample_2, 1)) * estimate.part7 * float(bytes_of(T))"),
+                ("estimate.part244", "max(1.0, estimate.part7 if stride1.window_low_2 == 1 else 1.0) * 4.0"),
+                ("estimate.part245", "max(1.0, estimate.part7 if stride1.window_high_2 == 1 else 1.0) * 4.0"),
                 (
-                    "estimate.part240",
+                    "estimate.part246",
                     (
                         "1.0 * estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part7 if stride1.above_window_2 == 1 else 1.0) * 8.0)) if given.top_k"
@@ -1927,525 +1864,450 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part241",
+                    "estimate.part247",
                     (
                         "max(min(estimate.part16, max(next_power_of_2(sample_2), sample_2) //"
-                        " (estimate.part231 * gpu.warp_size)), 1)"
+                        " (estimate.part239 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part242",
-                    "min(estimate.part231 * gpu.warp_size, cdiv(next_power_of_2(sample_2), estimate.part241))",
+                    "estimate.part248",
+                    "min(estimate.part239 * gpu.warp_size, cdiv(next_power_of_2(sample_2), estimate.part247))",
                 ),
-                (
-                    "estimate.part243",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part231 * gpu.warp_size * estimate.part241,"
-                        " next_power_of_2(sample_2))))"
-                    ),
-                ),
-                ("estimate.part244", "cdiv(next_power_of_2(sample_2), estimate.part242) * estimate.part243"),
-                (
-                    "estimate.part245",
-                    (
-                        "cdiv(next_power_of_2(sample_2), 8 if next_power_of_2(sample_2) >= 1024"
-                        " and divides(64, sample_2) else 4) if next_power_of_2(sample_2) >= 128"
-                        " else next_power_of_2(sample_2)"
-                    ),
-                ),
-                (
-                    "estimate.part246",
-                    "cdiv(cdiv(max(sample_2, 1), estimate.part245) * estimate.part245, estimate.part242)",
-                ),
-                ("estimate.part247", "min(estimate.part231 * gpu.warp_size, cdiv(sample_2, estimate.part241))"),
-                ("estimate.part248", "float(cdiv(sample_2, estimate.part247) * estimate.part243)"),
                 (
                     "estimate.part249",
                     (
-                        "16.0 + (0.0 + estimate.part19 * float(estimate.part244) +"
-                        " (estimate.part198 * float(estimate.part243) if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part199 * float(estimate.part243) +"
-                        " (estimate.part200 * float(estimate.part243) if given.temperature else 0.0) +"
-                        " (estimate.part202 * float(estimate.part243) if given.top_p else 0.0) +"
-                        " (estimate.part203 * float(estimate.part243) if given.top_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part244, estimate.part243, estimate.part246 *"
-                        " estimate.part243))) + (0.0 + ((2.0"
-                        " if max(estimate.part220, min(estimate.part222, sample_2)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part248 if given.top_k or given.top_p"
-                        " else 0.0) + estimate.part248 + fitted.nest_registers * estimate.part248)"
+                        "cdiv(1, min(1, cdiv(estimate.part239 * gpu.warp_size * estimate.part247,"
+                        " next_power_of_2(sample_2))))"
+                    ),
+                ),
+                ("estimate.part250", "cdiv(next_power_of_2(sample_2), estimate.part248) * estimate.part249"),
+                ("estimate.part251", "min(estimate.part239 * gpu.warp_size, cdiv(sample_2, estimate.part247))"),
+                ("estimate.part252", "float(cdiv(sample_2, estimate.part251) * estimate.part249)"),
+                (
+                    "estimate.part253",
+                    (
+                        "16.0 + (0.0 + estimate.part19 * float(estimate.part250) +"
+                        " (estimate.part206 * float(estimate.part249) if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part207 * float(estimate.part249) +"
+                        " (estimate.part208 * float(estimate.part249) if given.temperature else 0.0) +"
+                        " (estimate.part210 * float(estimate.part249) if given.top_p else 0.0) +"
+                        " (estimate.part211 * float(estimate.part249) if given.top_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part250, estimate.part249))) +"
+                        " (0.0 + ((2.0 if max(estimate.part228, min(estimate.part230, sample_2)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part252 if given.top_k or given.top_p"
+                        " else 0.0) + estimate.part252 + fitted.nest_registers * estimate.part252)"
                     ),
                 ),
                 (
-                    "estimate.part250",
-                    "min(min(estimate.part249, 255.0), rate.registers / float(estimate.part231 * gpu.warp_size))",
+                    "estimate.part254",
+                    "min(min(estimate.part253, 255.0), rate.registers / float(estimate.part239 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part251",
+                    "estimate.part255",
                     (
-                        "(0.0 + float(estimate.part234) *"
-                        " (0.0 + (estimate.part236 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part185, estimate.part235 *"
-                        " (estimate.part7 if estimate.part235 >= float(stride2.tile_weights) else 1.0)"
+                        "(0.0 + float(estimate.part240) *"
+                        " (0.0 + (estimate.part242 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part193, estimate.part241 *"
+                        " (estimate.part7 if estimate.part241 >= float(stride2.tile_weights) else 1.0)"
                         " if stride1.tile_weights == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0) + 1.0 * (0.0 + estimate.part237 * float(bytes_of(T)) *"
+                        " / 1.0) + 1.0 * (0.0 + estimate.part243 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part9, float(max(sample_2, 1)) / 4.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part179 * 1.0 / 1.0 + estimate.part181 * 1.0 /"
-                        " 1.0 + estimate.part182 * 1.0 / 1.0 + estimate.part183 * 1.0 / 1.0 + estimate.part184 * 1.0 /"
-                        " 1.0 + (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part238)"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187 * 1.0 / 1.0 + estimate.part189 * 1.0 /"
+                        " 1.0 + estimate.part190 * 1.0 / 1.0 + estimate.part191 * 1.0 / 1.0 + estimate.part192 * 1.0 /"
+                        " 1.0 + (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part244)"
                         " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part239)"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part245)"
                         " if given.top_k or given.top_p else 0.0) +"
                         " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part7 if stride1.candidates_2 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part240 +"
-                        " (estimate.part237 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.sample_keys == 1 else 1.0), float(max(sample_2, 1))"
-                        " * (estimate.part7 if float(max(sample_2, 1)) >= float(stride2.sample_keys) else 1.0)"
-                        " if stride1.sample_keys == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.window_first == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) + (1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.window_size == 1"
-                        " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part237 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.at_pivots == 1 else 1.0), float(max(sample_2, 1)) *"
-                        " (estimate.part7 if float(max(sample_2, 1)) >= float(stride2.at_pivots) else 1.0)"
-                        " if stride1.at_pivots == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.narrowed == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part249 - estimate.part250) * float(estimate.part231 * gpu.warp_size) *"
-                        " float(max(estimate.part234, 1)))) / fitted.nest_sm_bytes"
+                        " or given.top_p else 0.0) + estimate.part246) + fitted.nest_spill_bytes *"
+                        " ((estimate.part253 - estimate.part254) * float(estimate.part239 * gpu.warp_size) *"
+                        " float(max(estimate.part240, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part252", "max(sample_2, 1) if sample_2 <= 16 else 0"),
-                ("estimate.part253", "log2(float(next_power_of_2(max(sample_2, 1))))"),
                 (
-                    "estimate.part254",
+                    "estimate.part256",
+                    "min(next_power_of_2(sample_2), estimate.part239 * gpu.warp_size * estimate.part247)",
+                ),
+                ("estimate.part257", "estimate.part249 * cdiv(next_power_of_2(sample_2), estimate.part256)"),
+                ("estimate.part258", "max(sample_2, 1) if sample_2 <= 16 else 0"),
+                ("estimate.part259", "log2(float(next_power_of_2(max(sample_2, 1))))"),
+                (
+                    "estimate.part260",
                     (
-                        "(estimate.part253 * (estimate.part253 + 1.0) / 2.0 +"
-                        " (estimate.part253 + 1.0 if next_power_of_2(sample_2) > next_power_of_2(max(sample_2, 1))"
+                        "(estimate.part259 * (estimate.part259 + 1.0) / 2.0 +"
+                        " (estimate.part259 + 1.0 if next_power_of_2(sample_2) > next_power_of_2(max(sample_2, 1))"
                         " else 0.0)) * max(float(next_power_of_2(max(sample_2, 1))) /"
                         " float(next_power_of_2(sample_2)), 1.0)"
                     ),
                 ),
-                ("estimate.part255", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part243)"),
-                ("estimate.part256", "min(min(estimate.part13, 4) if stride1.window_low_2 == 1 else 1, 1)"),
-                ("estimate.part257", "min(min(estimate.part13, 4) if stride1.window_high_2 == 1 else 1, 1)"),
-                ("estimate.part258", "min(min(estimate.part13, 4) if stride1.candidates_2 == 1 else 1, 1)"),
-                ("estimate.part259", "min(min(estimate.part13, 2) if stride1.above_window_2 == 1 else 1, 1)"),
-                ("estimate.part260", "gcd(16, stride1.sample_keys if given.top_k or given.top_p else 0, B)"),
-                ("estimate.part261", "gcd(16, stride2.sample_keys if given.top_k or given.top_p else 0, sample_2)"),
+                ("estimate.part261", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part249)"),
+                ("estimate.part262", "min(min(estimate.part13, 4) if stride1.window_low_2 == 1 else 1, 1)"),
+                ("estimate.part263", "min(min(estimate.part13, 4) if stride1.window_high_2 == 1 else 1, 1)"),
+                ("estimate.part264", "min(min(estimate.part13, 4) if stride1.candidates_2 == 1 else 1, 1)"),
+                ("estimate.part265", "min(min(estimate.part13, 2) if stride1.above_window_2 == 1 else 1, 1)"),
+                ("estimate.part266", "min(next_power_of_2(sample_2), gpu.warp_size * estimate.part247)"),
                 (
-                    "estimate.part262",
+                    "estimate.part267",
                     (
-                        "max(min(min(1 if estimate.part260 < 16 else estimate.part260, 16, 4)"
-                        " if stride2.sample_keys == 1 else 1, 1),"
-                        " min(min(1 if estimate.part261 < 16 else estimate.part261, 16, 4)"
-                        " if stride1.sample_keys == 1 else 1, next_power_of_2(sample_2)))"
+                        "float(estimate.part249) * (fitted.nest_shuffle * log2(float(estimate.part266)) +"
+                        " (fitted.nest_across_warps if estimate.part256 > estimate.part266 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part263", "cdiv(next_power_of_2(sample_2), estimate.part231 * gpu.warp_size)"),
-                (
-                    "estimate.part264",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part246 * estimate.part243)",
-                ),
-                ("estimate.part265", "min(min(estimate.part13, 4) if stride1.window_first == 1 else 1, 1)"),
-                ("estimate.part266", "min(min(estimate.part13, 4) if stride1.window_size == 1 else 1, 1)"),
-                ("estimate.part267", "gcd(16, stride1.at_pivots if given.top_k or given.top_p else 0, B)"),
-                ("estimate.part268", "gcd(16, stride2.at_pivots if given.top_k or given.top_p else 0, sample_2)"),
+                ("estimate.part268", "min(gpu.warp_size, cdiv(next_power_of_2(sample_2), estimate.part247))"),
                 (
                     "estimate.part269",
                     (
-                        "max(min(min(1 if estimate.part267 < 16 else estimate.part267, 16, 2)"
-                        " if stride2.at_pivots == 1 else 1, 1),"
-                        " min(min(1 if estimate.part268 < 16 else estimate.part268, 16, 2)"
-                        " if stride1.at_pivots == 1 else 1, next_power_of_2(sample_2)))"
-                    ),
-                ),
-                ("estimate.part270", "min(min(estimate.part13, 4) if stride1.narrowed == 1 else 1, 1)"),
-                ("estimate.part271", "min(gpu.warp_size, cdiv(next_power_of_2(sample_2), estimate.part241))"),
-                (
-                    "estimate.part272",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part271)) +"
-                        " (fitted.nest_across_warps if estimate.part242 > estimate.part271 else 0.0)"
-                    ),
-                ),
-                ("estimate.part273", "float(estimate.part243) * estimate.part272 * 1.0"),
-                (
-                    "estimate.part274",
-                    (
-                        "float(estimate.part252 * 2) if estimate.part252 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part254 /"
+                        "float(estimate.part258 * 2) if estimate.part258 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part260 /"
                         " log2(float(max(next_power_of_2(sample_2), 2)))"
                     ),
                 ),
                 (
-                    "estimate.part275",
+                    "estimate.part270",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part234) *"
-                        " (fitted.nest_issue * float(cdiv(sample_2, estimate.part247) * estimate.part243 * 3) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(cdiv(sample_2, estimate.part247) *"
-                        " estimate.part243, max(estimate.part220, min(estimate.part222, sample_2)))) +"
-                        " (0.0 if min(max(estimate.part220, min(estimate.part222, sample_2)),"
-                        " cdiv(sample_2, estimate.part231 * gpu.warp_size)) == estimate.part241"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part248)) / 1.0"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part240) *"
+                        " (fitted.nest_issue * float(cdiv(sample_2, estimate.part251) * estimate.part249 * 3) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(cdiv(sample_2, estimate.part251) *"
+                        " estimate.part249, max(estimate.part228, min(estimate.part230, sample_2)))) +"
+                        " (0.0 if min(max(estimate.part228, min(estimate.part230, sample_2)),"
+                        " cdiv(sample_2, estimate.part239 * gpu.warp_size)) == estimate.part247"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part252)) / 1.0"
                         " if given.top_k or given.top_p else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part243 * (8 + estimate.part209 + estimate.part210) +"
-                        " estimate.part246 * estimate.part243 * (52 if given.top_k or given.top_p else 0) +"
-                        " estimate.part246) + float(estimate.part244) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part252) if estimate.part252 > 0"
-                        " else fitted.select_exchange * estimate.part254) * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 14.0 +"
+                        " (fitted.nest_issue * (float(estimate.part249 * (8 + estimate.part217 + estimate.part218) +"
+                        " estimate.part257 * (45 if given.top_k or given.top_p else 0)) + float(estimate.part250) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part258) if estimate.part258 > 0"
+                        " else fitted.select_exchange * estimate.part260) * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 14.0 +"
                         " 8.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 5.0 + 0.0 + 1.0 if given.top_k or given.top_p"
                         " else 0.0) + (1.0 if (given.top_k or given.top_p) and given.top_k else 0.0) +"
                         " (8.0 if (given.top_k or given.top_p) and given.temperature else 0.0)) +"
-                        " float(cdiv(next_power_of_2(sample_2), estimate.part242) * estimate.part30)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part244, estimate.part16)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, min(estimate.part126, 1))) +"
-                        " (0.0 if min(estimate.part126, 1, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part243, min(estimate.part160, 1))) +"
-                        " (0.0 if min(estimate.part160, 1, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, min(estimate.part132, 1))) +"
-                        " (0.0 if min(estimate.part132, 1, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, estimate.part201)) +"
-                        " (0.0 if min(estimate.part201, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, min(estimate.part162, 1))) +"
-                        " (0.0 if min(estimate.part162, 1, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, estimate.part256)) +"
-                        " (0.0 if min(estimate.part256, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, estimate.part257)) +"
-                        " (0.0 if min(estimate.part257, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, estimate.part258)) +"
-                        " (0.0 if min(estimate.part258, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, estimate.part259)) +"
-                        " (0.0 if min(estimate.part259, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part246 * estimate.part243, estimate.part262)) +"
-                        " (0.0 if min(estimate.part262, estimate.part263) == estimate.part241 else estimate.part264))"
-                        " / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, estimate.part265)) +"
-                        " (0.0 if min(estimate.part265, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, estimate.part266)) +"
-                        " (0.0 if min(estimate.part266, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part246 * estimate.part243, estimate.part269)) +"
-                        " (0.0 if min(estimate.part269, estimate.part263) == estimate.part241 else estimate.part264))"
-                        " / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part243, estimate.part270)) +"
-                        " (0.0 if min(estimate.part270, cdiv(1, estimate.part231 * gpu.warp_size)) == 0"
-                        " else estimate.part255)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part243) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(sample_2, estimate.part241)))) +"
-                        " (fitted.nest_across_warps if estimate.part247 >"
-                        " min(gpu.warp_size, cdiv(sample_2, estimate.part241)) else 0.0)) * 1.0 + estimate.part273 +"
-                        " float(estimate.part246 * estimate.part243) * estimate.part272 * estimate.part274 +"
-                        " estimate.part273 + estimate.part273 + estimate.part273) + 0.0))"
+                        " float(cdiv(next_power_of_2(sample_2), estimate.part248) * estimate.part30)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part250, estimate.part16)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part128, 1))) +"
+                        " (0.0 if min(estimate.part128, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part168, 1))) +"
+                        " (0.0 if min(estimate.part168, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part135, 1))) +"
+                        " (0.0 if min(estimate.part135, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part209)) +"
+                        " (0.0 if min(estimate.part209, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part170, 1))) +"
+                        " (0.0 if min(estimate.part170, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part262)) +"
+                        " (0.0 if min(estimate.part262, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part263)) +"
+                        " (0.0 if min(estimate.part263, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part264)) +"
+                        " (0.0 if min(estimate.part264, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part265)) +"
+                        " (0.0 if min(estimate.part265, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
+                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part249) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(sample_2, estimate.part247)))) +"
+                        " (fitted.nest_across_warps if estimate.part251 >"
+                        " min(gpu.warp_size, cdiv(sample_2, estimate.part247)) else 0.0)) * 1.0 + estimate.part267 +"
+                        " float(estimate.part257) * (fitted.nest_shuffle * log2(float(estimate.part268)) +"
+                        " (fitted.nest_across_warps if estimate.part248 > estimate.part268 else 0.0)) *"
+                        " estimate.part269 + estimate.part267) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part276",
+                    "estimate.part271",
                     (
-                        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part231 * gpu.warp_size) * estimate.part275 /"
+                        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part239 * gpu.warp_size) * estimate.part270 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part277",
+                    "estimate.part272",
                     (
-                        "max(estimate.part6 / max(min(min(min(rate.registers / estimate.part250, rate.threads) /"
-                        " float(estimate.part231 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + (estimate.part236 if given.top_k or given.top_p else 0.0)), 0.0 *"
-                        " (0.0 + estimate.part237 * float(bytes_of(T)) + estimate.part82 + 1.0 * estimate.part7 * 4.0"
-                        " + estimate.part226 + estimate.part227 + estimate.part227)), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part6 / max(min(min(min(rate.registers / estimate.part254, rate.threads) /"
+                        " float(estimate.part239 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + (estimate.part242 if given.top_k or given.top_p else 0.0)), 0.0 *"
+                        " (0.0 + estimate.part243 + estimate.part82 + 1.0 * estimate.part7 * 4.0 + estimate.part234 +"
+                        " estimate.part235 + estimate.part235)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part278",
-                    "0.0 + float(estimate.part234) * (1.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)",
+                    "estimate.part273",
+                    "0.0 + float(estimate.part240) * (1.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)",
                 ),
-                ("estimate.part279", "float(estimate.part171 * 128 * 4)"),
-                ("estimate.part280", "stride3.marks_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part281", "stride2.marks_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part282", "gcd(16, 128, stride2.logits, estimate.part280, estimate.part281)"),
-                ("estimate.part283", "max(estimate.part282 if estimate.part282 < 16 else 1, 1)"),
+                ("estimate.part274", "float(estimate.part179 * 128 * 4)"),
+                ("estimate.part275", "stride3.marks_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part276", "stride2.marks_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part277", "gcd(16, 128, stride2.logits, estimate.part275, estimate.part276)"),
+                ("estimate.part278", "max(estimate.part277 if estimate.part277 < 16 else 1, 1)"),
                 (
-                    "estimate.part284",
+                    "estimate.part279",
                     (
-                        "max(min(min(estimate.part283 if estimate.part15"
+                        "max(min(min(estimate.part278 if estimate.part15"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part283 if estimate.part57"
-                        " else gcd(16, stride2.logits, 128), estimate.part189, 16 // bytes_of(T))"
+                        " min(min(estimate.part278 if estimate.part57"
+                        " else gcd(16, stride2.logits, 128), estimate.part197, 16 // bytes_of(T))"
                         " if stride1.logits == 1 else 1, next_power_of_2(128)))"
                     ),
                 ),
-                ("estimate.part285", "cdiv(next_power_of_2(128), max(min(estimate.part284, estimate.part191), 1))"),
+                ("estimate.part280", "cdiv(next_power_of_2(128), max(min(estimate.part279, estimate.part199), 1))"),
+                (
+                    "estimate.part281",
+                    (
+                        "cdiv(cdiv(128, estimate.part59) * estimate.part59,"
+                        " min(estimate.part177 * gpu.warp_size, estimate.part280))"
+                    ),
+                ),
+                (
+                    "estimate.part282",
+                    "estimate.part177 * gpu.warp_size * max(min(estimate.part279, estimate.part199), 1)",
+                ),
+                ("estimate.part283", "min(next_power_of_2(lines_2), cdiv(estimate.part282, next_power_of_2(128)))"),
+                (
+                    "estimate.part284",
+                    "cdiv(1, min(1, cdiv(estimate.part282, next_power_of_2(lines_2) * next_power_of_2(128))))",
+                ),
+                (
+                    "estimate.part285",
+                    "estimate.part281 * cdiv(next_power_of_2(lines_2), estimate.part283) * estimate.part284",
+                ),
                 (
                     "estimate.part286",
                     (
-                        "cdiv(cdiv(128, estimate.part59) * estimate.part59,"
-                        " min(estimate.part169 * gpu.warp_size, estimate.part285))"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part279 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part285 * estimate.part284) +"
+                        " (estimate.part206 * float(estimate.part284) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part263 > 1 else fitted.nest_scalar_registers) * float(estimate.part284)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part262 > 1 else fitted.nest_scalar_registers) * float(estimate.part284)"
+                        " if given.top_k or given.top_p else 0.0) + estimate.part207 * float(estimate.part284) +"
+                        " (estimate.part208 * float(estimate.part284) if given.temperature else 0.0) +"
+                        " (estimate.part210 * float(estimate.part284) if given.top_p else 0.0) +"
+                        " (estimate.part211 * float(estimate.part284) if given.top_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part285 * estimate.part284, estimate.part284,"
+                        " estimate.part281 * estimate.part284 * estimate.part284))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part287",
-                    "estimate.part169 * gpu.warp_size * max(min(estimate.part284, estimate.part191), 1)",
-                ),
-                ("estimate.part288", "min(next_power_of_2(lines_2), cdiv(estimate.part287, next_power_of_2(128)))"),
-                (
-                    "estimate.part289",
-                    "cdiv(1, min(1, cdiv(estimate.part287, next_power_of_2(lines_2) * next_power_of_2(128))))",
-                ),
-                (
-                    "estimate.part290",
-                    "estimate.part286 * cdiv(next_power_of_2(lines_2), estimate.part288) * estimate.part289",
-                ),
-                (
-                    "estimate.part291",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part284 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part290 * estimate.part289) +"
-                        " (estimate.part198 * float(estimate.part289) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part257 > 1 else fitted.nest_scalar_registers) * float(estimate.part289)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part256 > 1 else fitted.nest_scalar_registers) * float(estimate.part289)"
-                        " if given.top_k or given.top_p else 0.0) + estimate.part199 * float(estimate.part289) +"
-                        " (estimate.part200 * float(estimate.part289) if given.temperature else 0.0) +"
-                        " (estimate.part202 * float(estimate.part289) if given.top_p else 0.0) +"
-                        " (estimate.part203 * float(estimate.part289) if given.top_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part290 * estimate.part289, estimate.part289,"
-                        " estimate.part286 * estimate.part289 * estimate.part289))) + 1.0"
+                        "(0.0 + 1.0 * (estimate.part188 +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part245)"
+                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
+                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part244)"
+                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 + estimate.part189 *"
+                        " estimate.part52 / 1.0 + estimate.part190 * estimate.part52 / 1.0 + estimate.part191 *"
+                        " estimate.part52 / 1.0 + estimate.part192 * estimate.part52 / 1.0 +"
+                        " (128.0 * (float(estimate.part185) / float(estimate.part185)) * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7 if stride3.marks_2 == 1"
+                        " else 1.0), float(estimate.part185) / float(estimate.part185) *"
+                        " (estimate.part7 if float(estimate.part185) / float(estimate.part185) >="
+                        " float(stride3.marks_2) else 1.0) if stride2.marks_2 == 1 else 1.0), 128.0 *"
+                        " (float(estimate.part185) / float(estimate.part185) if 128.0 >= float(stride2.marks_2)"
+                        " else 1.0) if stride1.marks_2 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0)"
+                        " + estimate.part246) + fitted.nest_spill_bytes *"
+                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part213)) *"
+                        " float(estimate.part177 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part288", "float(cdiv(estimate.part183, gpu.sms)) * estimate.part287 / rate.clock"),
+                ("estimate.part289", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part284)"),
+                ("estimate.part290", "stride1.marks_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part291", "gcd(16, estimate.part275, estimate.part290, cdiv(V, lines_2 * 128))"),
                 (
                     "estimate.part292",
                     (
-                        "(0.0 + 1.0 * (estimate.part180 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part239)"
-                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part238)"
-                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 + estimate.part181 *"
-                        " estimate.part52 / 1.0 + estimate.part182 * estimate.part52 / 1.0 + estimate.part183 *"
-                        " estimate.part52 / 1.0 + estimate.part184 * estimate.part52 / 1.0 +"
-                        " (128.0 * (float(estimate.part177) / float(estimate.part177)) * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7 if stride3.marks_2 == 1"
-                        " else 1.0), float(estimate.part177) / float(estimate.part177) *"
-                        " (estimate.part7 if float(estimate.part177) / float(estimate.part177) >="
-                        " float(stride3.marks_2) else 1.0) if stride2.marks_2 == 1 else 1.0), 128.0 *"
-                        " (float(estimate.part177) / float(estimate.part177) if 128.0 >= float(stride2.marks_2)"
-                        " else 1.0) if stride1.marks_2 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0)"
-                        " + estimate.part240) + fitted.nest_spill_bytes *"
-                        " ((estimate.part291 - min(min(estimate.part291, 255.0), estimate.part205)) *"
-                        " float(estimate.part169 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part293", "float(cdiv(estimate.part175, gpu.sms)) * estimate.part292 / rate.clock"),
-                ("estimate.part294", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part289)"),
-                ("estimate.part295", "stride1.marks_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part296", "gcd(16, estimate.part280, estimate.part295, cdiv(V, lines_2 * 128))"),
-                (
-                    "estimate.part297",
-                    (
-                        "max(min(min(estimate.part283 if gcd(16, estimate.part281, estimate.part295, B) < 16"
-                        " else gcd(16, estimate.part281, estimate.part295, B), 16, 4) if stride3.marks_2 == 1"
-                        " else 1, 1), min(min(estimate.part283 if estimate.part296 < 16 else estimate.part296, 16, 4)"
+                        "max(min(min(estimate.part278 if gcd(16, estimate.part276, estimate.part290, B) < 16"
+                        " else gcd(16, estimate.part276, estimate.part290, B), 16, 4) if stride3.marks_2 == 1"
+                        " else 1, 1), min(min(estimate.part278 if estimate.part291 < 16 else estimate.part291, 16, 4)"
                         " if stride2.marks_2 == 1 else 1, 1),"
-                        " min(min(estimate.part283 if gcd(16, estimate.part280, estimate.part281, 128) < 16"
-                        " else gcd(16, estimate.part280, estimate.part281, 128), 16, 4) if stride1.marks_2 == 1"
+                        " min(min(estimate.part278 if gcd(16, estimate.part275, estimate.part276, 128) < 16"
+                        " else gcd(16, estimate.part275, estimate.part276, 128), 16, 4) if stride1.marks_2 == 1"
                         " else 1, next_power_of_2(128)))"
                     ),
                 ),
-                ("estimate.part298", "float(estimate.part286 * estimate.part289 * estimate.part289)"),
+                ("estimate.part293", "float(estimate.part281 * estimate.part284 * estimate.part284)"),
                 (
-                    "estimate.part299",
+                    "estimate.part294",
                     (
                         "min(next_power_of_2(lines_2), cdiv(gpu.warp_size *"
-                        " max(min(estimate.part284, estimate.part191), 1), next_power_of_2(128)))"
+                        " max(min(estimate.part279, estimate.part199), 1), next_power_of_2(128)))"
                     ),
                 ),
                 (
-                    "estimate.part300",
+                    "estimate.part295",
                     (
-                        "estimate.part298 * (fitted.nest_shuffle * log2(float(estimate.part299)) +"
-                        " (fitted.nest_across_warps if estimate.part288 > estimate.part299 else 0.0)) * 1.0"
+                        "estimate.part293 * (fitted.nest_shuffle * log2(float(estimate.part294)) +"
+                        " (fitted.nest_across_warps if estimate.part283 > estimate.part294 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part301",
+                    "estimate.part296",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part289 * (13 + estimate.part209 + estimate.part70) +"
-                        " estimate.part290 * estimate.part289 *"
-                        " ((37 if given.top_k or given.top_p else 0) + estimate.part211 + 2 + estimate.part212) +"
-                        " cdiv(next_power_of_2(lines_2), estimate.part288) * 2 + estimate.part290 * 2 +"
-                        " cdiv(next_power_of_2(lines_2), estimate.part288) * estimate.part289 * 2 + estimate.part286 *"
-                        " estimate.part289 * estimate.part289 * estimate.part71) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part290 * estimate.part289,"
-                        " estimate.part284)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part289, min(estimate.part126, 1))) +"
-                        " (0.0 if estimate.part213 else estimate.part294)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part289, estimate.part257)) +"
-                        " (0.0 if min(estimate.part257, cdiv(1, estimate.part169 * gpu.warp_size)) == 0"
-                        " else estimate.part294)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part289, estimate.part256)) +"
-                        " (0.0 if min(estimate.part256, cdiv(1, estimate.part169 * gpu.warp_size)) == 0"
-                        " else estimate.part294)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part289, min(estimate.part160, 1))) +"
-                        " (0.0 if estimate.part215 else estimate.part294)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part289, min(estimate.part132, 1))) +"
-                        " (0.0 if estimate.part216 else estimate.part294)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part289, estimate.part201)) +"
-                        " (0.0 if estimate.part217 else estimate.part294)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part289, min(estimate.part162, 1))) +"
-                        " (0.0 if estimate.part218 else estimate.part294)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part286 * estimate.part289 * estimate.part289,"
-                        " estimate.part297)) + (0.0 if min(estimate.part297,"
-                        " cdiv(next_power_of_2(128), estimate.part169 * gpu.warp_size)) =="
-                        " max(min(estimate.part284, estimate.part191), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part298)) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part284 * (13 + estimate.part217 + estimate.part70) +"
+                        " estimate.part285 * estimate.part284 *"
+                        " ((37 if given.top_k or given.top_p else 0) + estimate.part219 + 2 + estimate.part220) +"
+                        " cdiv(next_power_of_2(lines_2), estimate.part283) * 2 + estimate.part285 * 2 +"
+                        " cdiv(next_power_of_2(lines_2), estimate.part283) * estimate.part284 * 2 + estimate.part281 *"
+                        " estimate.part284 * estimate.part284 * estimate.part71) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part285 * estimate.part284,"
+                        " estimate.part279)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part284, min(estimate.part128, 1))) +"
+                        " (0.0 if estimate.part221 else estimate.part289)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part263)) +"
+                        " (0.0 if min(estimate.part263, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
+                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part262)) +"
+                        " (0.0 if min(estimate.part262, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
+                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part168, 1))) +"
+                        " (0.0 if estimate.part223 else estimate.part289)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part135, 1))) +"
+                        " (0.0 if estimate.part224 else estimate.part289)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part209)) +"
+                        " (0.0 if estimate.part225 else estimate.part289)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part170, 1))) +"
+                        " (0.0 if estimate.part226 else estimate.part289)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part281 * estimate.part284 * estimate.part284,"
+                        " estimate.part292)) + (0.0 if min(estimate.part292,"
+                        " cdiv(next_power_of_2(128), estimate.part177 * gpu.warp_size)) =="
+                        " max(min(estimate.part279, estimate.part199), 1)"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part293)) / 1.0"
                         " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part289, estimate.part259)) +"
-                        " (0.0 if min(estimate.part259, cdiv(1, estimate.part169 * gpu.warp_size)) == 0"
-                        " else estimate.part294)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part300 + float(estimate.part289 * estimate.part289) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part285))) +"
-                        " (fitted.nest_across_warps if min(estimate.part169 * gpu.warp_size, estimate.part285) >"
-                        " min(gpu.warp_size, estimate.part285) else 0.0)) * 1.0 + estimate.part300) + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part265)) +"
+                        " (0.0 if min(estimate.part265, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
+                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part295 + float(estimate.part284 * estimate.part284) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part280))) +"
+                        " (fitted.nest_across_warps if min(estimate.part177 * gpu.warp_size, estimate.part280) >"
+                        " min(gpu.warp_size, estimate.part280) else 0.0)) * 1.0 + estimate.part295) + 0.0))"
                     ),
                 ),
-                ("estimate.part302", "estimate.part208 * estimate.part301 / rate.lanes / rate.clock"),
+                ("estimate.part297", "estimate.part216 * estimate.part296 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part303",
+                    "estimate.part298",
                     (
-                        "max(float(cdiv(estimate.part175, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part291, 255.0), estimate.part205),"
-                        " rate.threads) / float(estimate.part169 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part178 + estimate.part82 + estimate.part82 + estimate.part82 +"
-                        " 1.0 * estimate.part7 * 4.0 + estimate.part226 + estimate.part227 + estimate.part227), 1.0)),"
+                        "max(float(cdiv(estimate.part183, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part286, 255.0), estimate.part213),"
+                        " rate.threads) / float(estimate.part177 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part186 + estimate.part82 + estimate.part82 + estimate.part82 +"
+                        " 1.0 * estimate.part7 * 4.0 + estimate.part234 + estimate.part235 + estimate.part235), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part304", "float(min(V // 12, V))"),
+                ("estimate.part299", "float(min(V // 12, V) * 2) * fitted.select_search_key"),
+                ("estimate.part300", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
+                ("estimate.part301", "float(split.g * B * 4)"),
+                ("estimate.part302", "estimate.part301 * max(1.0 - estimate.part88 / max(estimate.part301, 1.0), 0.0)"),
+                ("estimate.part303", "tiles(B, tile.b) * tiles(split.g, 1)"),
+                ("estimate.part304", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
+                ("estimate.part305", "float(estimate.part304 * cdiv(128, tile.i))"),
+                ("estimate.part306", "128.0 / float(cdiv(128, tile.i))"),
+                ("estimate.part307", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
                 (
-                    "estimate.part305",
+                    "estimate.part308",
+                    "1.0 * estimate.part306 * estimate.part307 * estimate.part96 * float(bytes_of(T))",
+                ),
+                ("estimate.part309", "estimate.part306 * (estimate.part307 if estimate.part306 >= 128.0 else 1.0)"),
+                (
+                    "estimate.part310",
                     (
-                        "(fitted.nest_launch + fitted.select_narrow_cycles) / rate.clock + float(B) *"
-                        " (estimate.part304 * fitted.select_narrow_key) / float(gpu.sms) / rate.clock"
-                        " if given.top_k or given.top_p else 0.0"
+                        "1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.greatest == 1 else 1.0) * 4.0)) * estimate.part52 / 1.0"
                     ),
                 ),
-                ("estimate.part306", "float(min(V // 12, V) // 16 * 2) * fitted.select_search_key"),
-                ("estimate.part307", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
-                ("estimate.part308", "float(split.g * B * 4)"),
-                ("estimate.part309", "estimate.part308 * max(1.0 - estimate.part89 / max(estimate.part308, 1.0), 0.0)"),
-                ("estimate.part310", "fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))"),
-                ("estimate.part311", "tiles(B, estimate.part310) * tiles(split.g, 1)"),
-                ("estimate.part312", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
-                ("estimate.part313", "float(estimate.part312 * cdiv(128, tile.i))"),
-                ("estimate.part314", "128.0 / float(cdiv(128, tile.i))"),
-                ("estimate.part315", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
-                ("estimate.part316", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part310))"),
                 (
-                    "estimate.part317",
-                    "1.0 * estimate.part314 * estimate.part315 * estimate.part316 * float(bytes_of(T))",
-                ),
-                ("estimate.part318", "estimate.part314 * (estimate.part315 if estimate.part314 >= 128.0 else 1.0)"),
-                (
-                    "estimate.part319",
+                    "estimate.part311",
                     (
                         "8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
                         " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part320",
-                    "min(estimate.part188, gcd(16, 128), 16 // bytes_of(T)) if stride1.logits == 1 else 1",
-                ),
-                ("estimate.part321", "max(min(estimate.part187, estimate.part310), min(estimate.part320, tile.i))"),
-                (
-                    "estimate.part322",
+                    "estimate.part312",
                     (
-                        "max(min(estimate.part321, estimate.part310 * tile.g * tile.i //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.selected_2 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part52 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part323",
+                    "estimate.part313",
                     (
-                        "cdiv(estimate.part310, min(estimate.part310,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part322, tile.g * tile.i)))"
-                    ),
-                ),
-                ("estimate.part324", "min(estimate.part13, 4) if stride1.checked_2 == 1 else 1"),
-                ("estimate.part325", "min(estimate.part13, 4) if stride1.min_p == 1 else 1"),
-                ("estimate.part326", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part322))"),
-                ("estimate.part327", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part322, tile.i))"),
-                ("estimate.part328", "cdiv(tile.i, estimate.part326) * cdiv(tile.g, estimate.part327)"),
-                (
-                    "estimate.part329",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part132, estimate.part310) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part323) if given.temperature else 0.0)"
-                        " + (1.0 if min(estimate.part160, estimate.part310) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) + fitted.nest_scalar_registers * 1.0 +"
-                        " ((1.0 if min(estimate.part126, estimate.part310) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part324, estimate.part310) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part325, estimate.part310) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.min_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part323, 1))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part321 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part328 * estimate.part323) +"
-                        " float(estimate.part328 * estimate.part323) + fitted.nest_registers *"
-                        " float(estimate.part328 * estimate.part323),"
-                        " float(2 * cdiv(tile.g, estimate.part327) * estimate.part323) + fitted.nest_registers * 1.0)"
+                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part96 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
+                        " estimate.part52 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part330",
+                    "estimate.part314",
+                    "min(estimate.part196, gcd(16, 128), 16 // bytes_of(T)) if stride1.logits == 1 else 1",
+                ),
+                ("estimate.part315", "max(min(estimate.part195, tile.b), min(estimate.part314, tile.i))"),
+                (
+                    "estimate.part316",
+                    "max(min(estimate.part315, tile.b * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part317",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part316, tile.g * tile.i)))",
+                ),
+                ("estimate.part318", "1.0 if min(estimate.part168, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part319", "min(min(estimate.part13, 4) if stride1.selected_2 == 1 else 1, tile.b)"),
+                ("estimate.part320", "1.0 if estimate.part319 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part321", "min(min(estimate.part13, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                ("estimate.part322", "1.0 if estimate.part321 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part323", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part316))"),
+                ("estimate.part324", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part316, tile.i))"),
+                ("estimate.part325", "cdiv(tile.i, estimate.part323) * cdiv(tile.g, estimate.part324)"),
+                (
+                    "estimate.part326",
                     (
-                        "(0.0 + estimate.part313 * (0.0 + estimate.part317 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part316 if stride2.logits == 1"
-                        " else 1.0), estimate.part318 * (estimate.part316"
-                        " if estimate.part318 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part316 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part316 if stride1.temperature == 1"
-                        " else 1.0) * 4.0)) if given.temperature else 0.0) * estimate.part52 / 1.0 + 1.0 *"
-                        " estimate.part316 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part316 if stride1.greatest == 1 else 1.0) * 4.0)) * estimate.part52 /"
-                        " 1.0 + estimate.part319 + (1.0 * estimate.part316 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part316 if stride1.checked == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
-                        " (1.0 * estimate.part316 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part316 if stride1.checked_2 == 1 else 1.0)"
-                        " * 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
-                        " (1.0 * estimate.part316 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part316 if stride1.min_p == 1 else 1.0) *"
-                        " 4.0)) if given.min_p else 0.0) * estimate.part52 / 1.0 + 1.0 * estimate.part316 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part316 if stride1.partial_max_2 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part316 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part316"
+                        "16.0 + (0.0 + (estimate.part136 * float(estimate.part317) if given.temperature else 0.0) +"
+                        " estimate.part318 * float(estimate.part317) + fitted.nest_scalar_registers * 1.0 +"
+                        " (estimate.part129 * float(estimate.part317) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part320 * float(estimate.part317) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part322 * float(estimate.part317) if given.min_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part317, 1))) +"
+                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part315 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part325 * estimate.part317) +"
+                        " float(estimate.part325 * estimate.part317) + fitted.nest_registers *"
+                        " float(estimate.part325 * estimate.part317),"
+                        " float(2 * cdiv(tile.g, estimate.part324) * estimate.part317) + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part327",
+                    (
+                        "(0.0 + estimate.part305 * (0.0 + estimate.part308 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part309 *"
+                        " (estimate.part96 if estimate.part309 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
+                        " (0.0 + estimate.part127 + estimate.part310 + estimate.part311 + estimate.part124 +"
+                        " estimate.part312 + estimate.part313 + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max_2 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96"
                         " if stride1.partial_first_at_max == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part329 - min(min(estimate.part329, 255.0), estimate.part108)) *"
+                        " ((estimate.part326 - min(min(estimate.part326, 255.0), estimate.part108)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part312 * cdiv(128, tile.i), estimate.part312, 1)))) /"
+                        " float(max(estimate.part304 * cdiv(128, tile.i), estimate.part304, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part331", "float(cdiv(estimate.part311, gpu.sms)) * estimate.part330 / rate.clock"),
-                ("estimate.part332", "config.stages if estimate.part322 > 1 else 1"),
-                ("estimate.part333", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part323)"),
+                ("estimate.part328", "float(cdiv(estimate.part303, gpu.sms)) * estimate.part327 / rate.clock"),
+                ("estimate.part329", "config.stages if estimate.part316 > 1 else 1"),
+                ("estimate.part330", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part317)"),
+                ("estimate.part331", "min(estimate.part168, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part332", "min(estimate.part319, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part333", "min(estimate.part321, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
                     "estimate.part334",
                     (
@@ -2461,115 +2323,94 @@ DESCRIPTION = runtime.Description(
                         " if stride1.partial_first_at_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part336", "min(tile.g, cdiv(gpu.warp_size * estimate.part322, tile.i))"),
+                ("estimate.part336", "min(tile.g, cdiv(gpu.warp_size * estimate.part316, tile.i))"),
                 (
                     "estimate.part337",
                     (
-                        "float(estimate.part323) * (fitted.nest_shuffle * log2(float(estimate.part336)) +"
-                        " (fitted.nest_across_warps if estimate.part327 > estimate.part336 else 0.0)) * 1.0"
+                        "float(estimate.part317) * (fitted.nest_shuffle * log2(float(estimate.part336)) +"
+                        " (fitted.nest_across_warps if estimate.part324 > estimate.part336 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part338",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part313 *"
-                        " (fitted.nest_issue * float(estimate.part328 * 2 + estimate.part328 * estimate.part323 *"
+                        "fitted.nest_prologue + (0.0 + estimate.part305 *"
+                        " (fitted.nest_issue * float(estimate.part325 * 2 + estimate.part325 * estimate.part317 *"
                         " (24 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
                         " (8 if given.temperature else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part328 * estimate.part323,"
-                        " estimate.part321)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part332 > 1 else 0.0))) +"
-                        " float(estimate.part312) * (fitted.nest_issue *"
-                        " float(cdiv(tile.g, estimate.part327) * 2 + cdiv(tile.g, estimate.part327) * estimate.part323"
-                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part327) * estimate.part323) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part322)))) +"
-                        " (fitted.nest_across_warps if estimate.part326 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part322)) else 0.0)) * 1.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part325 * estimate.part317,"
+                        " estimate.part315)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part329 > 1 else 0.0))) +"
+                        " float(estimate.part304) * (fitted.nest_issue *"
+                        " float(cdiv(tile.g, estimate.part324) * 2 + cdiv(tile.g, estimate.part324) * estimate.part317"
+                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part324) * estimate.part317) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part316)))) +"
+                        " (fitted.nest_across_warps if estimate.part323 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part316)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part323 *"
+                        " (fitted.nest_issue * float(1 + estimate.part317 *"
                         " (11 + (4 if given.top_k else 0) + (4 if given.top_p else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part323,"
-                        " min(estimate.part132, estimate.part310))) +"
-                        " (0.0 if min(estimate.part132, estimate.part310,"
-                        " cdiv(estimate.part310, config.warps * gpu.warp_size)) == 0 else estimate.part333)) / 1.0"
-                        " if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part323, min(estimate.part160, estimate.part310)))"
-                        " + (0.0 if min(estimate.part160, estimate.part310,"
-                        " cdiv(estimate.part310, config.warps * gpu.warp_size)) == 0 else estimate.part333)) / 1.0 +"
-                        " fitted.nest_access * 1.0 / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part323,"
-                        " min(estimate.part126, estimate.part310))) +"
-                        " (0.0 if min(estimate.part126, estimate.part310,"
-                        " cdiv(estimate.part310, config.warps * gpu.warp_size)) == 0 else estimate.part333)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part323,"
-                        " min(estimate.part324, estimate.part310))) +"
-                        " (0.0 if min(estimate.part324, estimate.part310,"
-                        " cdiv(estimate.part310, config.warps * gpu.warp_size)) == 0 else estimate.part333)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part323,"
-                        " min(estimate.part325, estimate.part310))) +"
-                        " (0.0 if min(estimate.part325, estimate.part310,"
-                        " cdiv(estimate.part310, config.warps * gpu.warp_size)) == 0 else estimate.part333)) / 1.0"
-                        " if given.min_p else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part323, min(estimate.part334, estimate.part310))) +"
-                        " (0.0 if min(estimate.part334, estimate.part310,"
-                        " cdiv(estimate.part310, config.warps * gpu.warp_size)) == 0 else estimate.part333)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part323, min(estimate.part335, estimate.part310)))"
-                        " + (0.0 if min(estimate.part335, estimate.part310,"
-                        " cdiv(estimate.part310, config.warps * gpu.warp_size)) == 0 else estimate.part333)) / 1.0) +"
-                        " (0.0 + estimate.part337 + estimate.part337) + 0.0))"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part135, tile.b))) +"
+                        " (0.0 if estimate.part145 else estimate.part330)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part168, tile.b))) +"
+                        " (0.0 if estimate.part331 else estimate.part330)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part128, tile.b))) +"
+                        " (0.0 if estimate.part143 else estimate.part330)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part317, estimate.part319)) +"
+                        " (0.0 if estimate.part332 else estimate.part330)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part317, estimate.part321)) +"
+                        " (0.0 if estimate.part333 else estimate.part330)) / 1.0 if given.min_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part334, tile.b))) +"
+                        " (0.0 if min(estimate.part334, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part330)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part335, tile.b))) +"
+                        " (0.0 if min(estimate.part335, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part330)) / 1.0) + (0.0 + estimate.part337 + estimate.part337) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part339",
                     (
-                        "float(cdiv(estimate.part311, gpu.sms) * config.warps * gpu.warp_size) * estimate.part338 /"
+                        "float(cdiv(estimate.part303, gpu.sms) * config.warps * gpu.warp_size) * estimate.part338 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part340", "1.0 * estimate.part316 * 4.0 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part340", "1.0 * estimate.part96 * 4.0 if given.min_p else 0.0"),
                 (
                     "estimate.part341",
                     (
-                        "max(float(cdiv(estimate.part311, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part329, 255.0), estimate.part108),"
+                        "max(float(cdiv(estimate.part303, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part326, 255.0), estimate.part108),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part332 - 1) * (0.0 + estimate.part317), 0.0), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part316 * 4.0 if given.temperature else 0.0) + 1.0 * estimate.part316"
-                        " * 4.0 + 8.0 + estimate.part340 + estimate.part340 +"
-                        " (1.0 * estimate.part316 * 4.0 if given.min_p else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(max(float(estimate.part329 - 1) * (0.0 + estimate.part308), 0.0), 0.0 *"
+                        " (0.0 + estimate.part151 + 1.0 * estimate.part96 * 4.0 + 8.0 + estimate.part150 +"
+                        " estimate.part150 + estimate.part340)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part342",
                     (
-                        "0.0 + estimate.part313 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part332 - 1)))) + float(estimate.part312) *"
+                        "0.0 + estimate.part305 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part329 - 1)))) + float(estimate.part304) *"
                         " (0.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)"
                     ),
                 ),
-                ("estimate.part343", "float(estimate.part311) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part343", "float(estimate.part303) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part344", "float(min(B * 128, B * V) * bytes_of(T))"),
                 ("estimate.part345", "float(min(B * split.g, split.g * B) * 4)"),
-                ("estimate.part346", "estimate.part345 * max(1.0 - estimate.part89 / max(estimate.part345, 1.0), 0.0)"),
+                ("estimate.part346", "estimate.part345 * max(1.0 - estimate.part88 / max(estimate.part345, 1.0), 0.0)"),
                 ("estimate.part347", "float(split.j * B * 4)"),
-                ("estimate.part348", "estimate.part347 * max(1.0 - estimate.part89 / max(estimate.part347, 1.0), 0.0)"),
+                ("estimate.part348", "estimate.part347 * max(1.0 - estimate.part88 / max(estimate.part347, 1.0), 0.0)"),
+                ("estimate.part349", "tiles(B, tile.b) * tiles(split.j, 1)"),
+                ("estimate.part350", "float(cdiv(cdiv(128, tile.j), split.j))"),
+                ("estimate.part351", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part352", "1.0 * estimate.part351 * estimate.part96 * float(bytes_of(T))"),
+                ("estimate.part353", "1.0 * estimate.part96 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part354", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_2 == 1 else 1.0)"),
+                ("estimate.part355", "fitted.nest_l1_hit if estimate.part345 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part356", "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max == 1 else 1.0)"),
                 (
-                    "estimate.part349",
-                    "fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B // (2 * gpu.sms)))",
-                ),
-                ("estimate.part350", "tiles(B, estimate.part349) * tiles(split.j, 1)"),
-                ("estimate.part351", "float(cdiv(cdiv(128, tile.j), split.j))"),
-                ("estimate.part352", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part353", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part349))"),
-                ("estimate.part354", "1.0 * estimate.part352 * estimate.part353 * float(bytes_of(T))"),
-                ("estimate.part355", "1.0 * estimate.part353 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part356", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_2 == 1 else 1.0)"),
-                ("estimate.part357", "fitted.nest_l1_hit if estimate.part345 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part358", "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max == 1 else 1.0)"),
-                (
-                    "estimate.part359",
+                    "estimate.part357",
                     (
                         "min(min(1 if gcd(16, stride1.partial_max_2, split.g) < 16"
                         " else gcd(16, stride1.partial_max_2, split.g), 16, 4) if stride2.partial_max_2 == 1"
@@ -2577,123 +2418,97 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part360",
+                    "estimate.part358",
                     (
-                        "max(min(max(estimate.part359, min(estimate.part334, estimate.part349)),"
-                        " max(next_power_of_2(split.g) * estimate.part349, estimate.part349 * tile.j) //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(max(estimate.part357, min(estimate.part334, tile.b)),"
+                        " max(next_power_of_2(split.g) * tile.b, tile.b * tile.j) // (config.warps * gpu.warp_size)),"
+                        " 1)"
                     ),
                 ),
+                ("estimate.part359", "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part358)))"),
                 (
-                    "estimate.part361",
-                    (
-                        "cdiv(estimate.part349, min(config.warps * gpu.warp_size,"
-                        " cdiv(estimate.part349, estimate.part360)))"
-                    ),
+                    "estimate.part360",
+                    "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part358, tile.b))",
                 ),
+                ("estimate.part361", "estimate.part359 * cdiv(next_power_of_2(split.g), estimate.part360)"),
                 (
                     "estimate.part362",
-                    (
-                        "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part360,"
-                        " estimate.part349))"
-                    ),
-                ),
-                ("estimate.part363", "estimate.part361 * cdiv(next_power_of_2(split.g), estimate.part362)"),
-                (
-                    "estimate.part364",
                     (
                         "min(min(1 if gcd(16, stride1.partial_first_at_max, split.g) < 16"
                         " else gcd(16, stride1.partial_first_at_max, split.g), 16, 4)"
                         " if stride2.partial_first_at_max == 1 else 1, next_power_of_2(split.g))"
                     ),
                 ),
-                ("estimate.part365", "max(min(estimate.part187, estimate.part349), min(estimate.part320, tile.j))"),
-                ("estimate.part366", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part360))"),
-                ("estimate.part367", "float(cdiv(tile.j, estimate.part366) * estimate.part361)"),
+                ("estimate.part363", "max(min(estimate.part195, tile.b), min(estimate.part314, tile.j))"),
+                ("estimate.part364", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part358))"),
+                ("estimate.part365", "float(cdiv(tile.j, estimate.part364) * estimate.part359)"),
                 (
-                    "estimate.part368",
+                    "estimate.part366",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part359, min(estimate.part334, estimate.part349)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part363) +"
-                        " (1.0 if max(estimate.part364, min(estimate.part335, estimate.part349)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part363) +"
-                        " ((1.0 if min(estimate.part132, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) if given.temperature else 0.0) +"
-                        " (1.0 if min(estimate.part160, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) + ((1.0 if min(estimate.part126, estimate.part349) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part361) if given.top_k"
-                        " or given.top_p else 0.0) + ((1.0 if min(estimate.part324, estimate.part349) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part361) if given.top_k"
-                        " or given.top_p else 0.0) + ((1.0 if min(estimate.part325, estimate.part349) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part361) if given.min_p else 0.0) +"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part357, min(estimate.part334, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part361) +"
+                        " (1.0 if max(estimate.part362, min(estimate.part335, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part361) +"
+                        " (estimate.part136 * float(estimate.part359) if given.temperature else 0.0) +"
+                        " estimate.part318 * float(estimate.part359) +"
+                        " (estimate.part129 * float(estimate.part359) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part320 * float(estimate.part359) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part322 * float(estimate.part359) if given.min_p else 0.0) +"
                         " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part363, estimate.part361, 1))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part365 > 1 else fitted.nest_scalar_registers)"
-                        " * estimate.part367 + float(cdiv(tile.j, estimate.part366) * estimate.part361 + 2 *"
-                        " cdiv(tile.j, estimate.part366) * estimate.part361) + fitted.nest_registers *"
-                        " estimate.part367)"
+                        " float(max(estimate.part361, estimate.part359, 1))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part363 > 1 else fitted.nest_scalar_registers)"
+                        " * estimate.part365 + float(cdiv(tile.j, estimate.part364) * estimate.part359 + 2 *"
+                        " cdiv(tile.j, estimate.part364) * estimate.part359) + fitted.nest_registers *"
+                        " estimate.part365)"
                     ),
                 ),
                 (
-                    "estimate.part369",
+                    "estimate.part367",
                     (
-                        "(0.0 + estimate.part351 * (0.0 + estimate.part354 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part353 if stride2.logits == 1"
-                        " else 1.0), estimate.part352 * (estimate.part353"
-                        " if estimate.part352 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part355 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part356, estimate.part353 *"
-                        " (float(max(split.g, 1)) if estimate.part353 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * estimate.part357 / 1.0 + estimate.part355"
+                        "(0.0 + estimate.part350 * (0.0 + estimate.part352 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part351 *"
+                        " (estimate.part96 if estimate.part351 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part353 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part354, estimate.part96 *"
+                        " (float(max(split.g, 1)) if estimate.part96 >= float(stride2.partial_max_2) else 1.0)"
+                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * estimate.part355 / 1.0 + estimate.part353"
                         " * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part358, estimate.part353 *"
-                        " (float(max(split.g, 1)) if estimate.part353 >= float(stride2.partial_first_at_max) else 1.0)"
-                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * estimate.part357 / 1.0 +"
-                        " (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.temperature == 1"
-                        " else 1.0) * 4.0)) if given.temperature else 0.0) * estimate.part52 / 1.0 + 1.0 *"
-                        " estimate.part353 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part353 if stride1.greatest == 1 else 1.0) * 4.0)) * estimate.part52 /"
-                        " 1.0 + (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.checked == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
-                        " (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.checked_2 == 1 else 1.0)"
-                        " * 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
-                        " (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.min_p == 1 else 1.0) *"
-                        " 4.0)) if given.min_p else 0.0) * estimate.part52 / 1.0 + estimate.part319 + 1.0 *"
-                        " estimate.part353 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part353 if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) + 1.0 *"
-                        " estimate.part353 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part353 if stride1.partial_max_3 == 1 else 1.0) * 4.0)) + 1.0 *"
-                        " estimate.part353 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part353 if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part368 -"
-                        " min(min(estimate.part368, 255.0), estimate.part108)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) / fitted.nest_sm_bytes"
+                        " (max(estimate.part356, estimate.part96 *"
+                        " (float(max(split.g, 1)) if estimate.part96 >= float(stride2.partial_first_at_max) else 1.0)"
+                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * estimate.part355 / 1.0 +"
+                        " estimate.part127 + estimate.part310 + estimate.part124 + estimate.part312 + estimate.part313"
+                        " + estimate.part311 + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max_3 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96"
+                        " if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part366 - min(min(estimate.part366, 255.0), estimate.part108)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part370", "float(cdiv(estimate.part350, gpu.sms)) * estimate.part369 / rate.clock"),
-                ("estimate.part371", "config.stages if estimate.part360 > 1 else 1"),
-                ("estimate.part372", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part361)"),
+                ("estimate.part368", "float(cdiv(estimate.part349, gpu.sms)) * estimate.part367 / rate.clock"),
+                ("estimate.part369", "config.stages if estimate.part358 > 1 else 1"),
+                ("estimate.part370", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part359)"),
                 (
-                    "estimate.part373",
+                    "estimate.part371",
                     (
                         "min(1 if gcd(16, stride2.partial_sum_2, B) < 16"
                         " else gcd(16, stride2.partial_sum_2, B), 16, 4) if stride1.partial_sum_2 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part374",
+                    "estimate.part372",
                     (
                         "min(1 if gcd(16, stride2.partial_max_3, B) < 16"
                         " else gcd(16, stride2.partial_max_3, B), 16, 4) if stride1.partial_max_3 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part375",
+                    "estimate.part373",
                     (
                         "min(1 if gcd(16, stride2.partial_first_at_max_2, B) < 16"
                         " else gcd(16, stride2.partial_first_at_max_2, B), 16, 4)"
@@ -2701,297 +2516,279 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
+                    "estimate.part374",
+                    (
+                        "float(estimate.part359) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part358)))) +"
+                        " (fitted.nest_across_warps if estimate.part364 >"
+                        " min(gpu.warp_size, cdiv(tile.j, estimate.part358)) else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part375", "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part358, tile.b))"),
+                (
                     "estimate.part376",
                     (
-                        "float(estimate.part361) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part360)))) +"
-                        " (fitted.nest_across_warps if estimate.part366 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part360)) else 0.0)) * 1.0"
+                        "float(estimate.part359) * (fitted.nest_shuffle * log2(float(estimate.part375)) +"
+                        " (fitted.nest_across_warps if estimate.part360 > estimate.part375 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part377",
-                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part360, estimate.part349))",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part350 *"
+                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part364) * estimate.part359 *"
+                        " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+                        " (8 if given.temperature else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part364) * estimate.part359,"
+                        " estimate.part363)) + (0.0 if min(estimate.part363,"
+                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part358"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part365)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part369 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part359 *"
+                        " (13 + (4 if given.top_k else 0) + (4 if given.top_p else 0)) + estimate.part361 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part361,"
+                        " max(estimate.part357, min(estimate.part334, tile.b)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part361,"
+                        " max(estimate.part362, min(estimate.part335, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part362, min(estimate.part335, tile.b)),"
+                        " cdiv(tile.b * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part361))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part135, tile.b))) +"
+                        " (0.0 if estimate.part145 else estimate.part370)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part168, tile.b))) +"
+                        " (0.0 if estimate.part331 else estimate.part370)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part128, tile.b))) +"
+                        " (0.0 if estimate.part143 else estimate.part370)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part359, estimate.part319)) +"
+                        " (0.0 if estimate.part332 else estimate.part370)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part359, estimate.part321)) +"
+                        " (0.0 if estimate.part333 else estimate.part370)) / 1.0 if given.min_p else 0.0) +"
+                        " fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part371, tile.b))) +"
+                        " (0.0 if min(estimate.part371, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part370)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part372, tile.b))) +"
+                        " (0.0 if min(estimate.part372, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part370)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part373, tile.b))) +"
+                        " (0.0 if min(estimate.part373, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part370)) / 1.0) +"
+                        " (0.0 + estimate.part374 + estimate.part374 + estimate.part374 + estimate.part376 +"
+                        " estimate.part376) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part378",
                     (
-                        "float(estimate.part361) * (fitted.nest_shuffle * log2(float(estimate.part377)) +"
-                        " (fitted.nest_across_warps if estimate.part362 > estimate.part377 else 0.0)) * 1.0"
+                        "float(cdiv(estimate.part349, gpu.sms) * config.warps * gpu.warp_size) * estimate.part377 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part379",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part351 *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part366) * estimate.part361 *"
-                        " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part366) * estimate.part361,"
-                        " estimate.part365)) + (0.0 if min(estimate.part365,"
-                        " cdiv(tile.j * estimate.part349, config.warps * gpu.warp_size)) == estimate.part360"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part367)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part371 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part361 *"
-                        " (13 + (4 if given.top_k else 0) + (4 if given.top_p else 0)) + estimate.part363 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part363,"
-                        " max(estimate.part359, min(estimate.part334, estimate.part349)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part363,"
-                        " max(estimate.part364, min(estimate.part335, estimate.part349)))) +"
-                        " (0.0 if min(max(estimate.part364, min(estimate.part335, estimate.part349)),"
-                        " cdiv(estimate.part349 * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part363))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part361,"
-                        " min(estimate.part132, estimate.part349))) +"
-                        " (0.0 if min(estimate.part132, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part160, estimate.part349)))"
-                        " + (0.0 if min(estimate.part160, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part361,"
-                        " min(estimate.part126, estimate.part349))) +"
-                        " (0.0 if min(estimate.part126, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part361,"
-                        " min(estimate.part324, estimate.part349))) +"
-                        " (0.0 if min(estimate.part324, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part361,"
-                        " min(estimate.part325, estimate.part349))) +"
-                        " (0.0 if min(estimate.part325, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part373, estimate.part349)))"
-                        " + (0.0 if min(estimate.part373, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part374, estimate.part349)))"
-                        " + (0.0 if min(estimate.part374, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part375, estimate.part349)))"
-                        " + (0.0 if min(estimate.part375, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0) +"
-                        " (0.0 + estimate.part376 + estimate.part376 + estimate.part376 + estimate.part378 +"
-                        " estimate.part378) + 0.0))"
+                        "max(float(cdiv(estimate.part349, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part366, 255.0), estimate.part108),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part369 - 1) * (0.0 + estimate.part352), 0.0 *"
+                        " (0.0 + estimate.part353 + estimate.part353 + estimate.part151 + 1.0 * estimate.part96 * 4.0"
+                        " + estimate.part150 + estimate.part150 + estimate.part340 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part380",
                     (
-                        "float(cdiv(estimate.part350, gpu.sms) * config.warps * gpu.warp_size) * estimate.part379 /"
-                        " rate.lanes / rate.clock"
+                        "0.0 + estimate.part350 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part369 - 1)))) + 1.0 * (1.0 / estimate.part43)"
                     ),
                 ),
-                ("estimate.part381", "1.0 * estimate.part353 * 4.0 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part381", "float(estimate.part349) * fitted.nest_dispatch / rate.clock"),
                 (
                     "estimate.part382",
-                    (
-                        "max(float(cdiv(estimate.part350, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part368, 255.0), estimate.part108),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part371 - 1) * (0.0 + estimate.part354), 0.0 *"
-                        " (0.0 + estimate.part355 + estimate.part355 +"
-                        " (1.0 * estimate.part353 * 4.0 if given.temperature else 0.0) + 1.0 * estimate.part353 * 4.0"
-                        " + estimate.part381 + estimate.part381 +"
-                        " (1.0 * estimate.part353 * 4.0 if given.min_p else 0.0) + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part383",
-                    (
-                        "0.0 + estimate.part351 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part371 - 1)))) + 1.0 * (1.0 / estimate.part43)"
-                    ),
-                ),
-                ("estimate.part384", "float(estimate.part350) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part385",
                     "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
                 ),
                 (
-                    "estimate.part386",
-                    "max(next_power_of_2(split.g) * estimate.part385, next_power_of_2(split.j) * estimate.part385)",
+                    "estimate.part383",
+                    "max(next_power_of_2(split.g) * estimate.part382, next_power_of_2(split.j) * estimate.part382)",
                 ),
-                ("estimate.part387", "float(fit(8, estimate.part386 // 512))"),
+                ("estimate.part384", "float(fit(8, estimate.part383 // 512))"),
                 (
-                    "estimate.part388",
+                    "estimate.part385",
                     (
                         "estimate.part345 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
                         " max(estimate.part345, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part389", "float(min(B * split.j, split.j * B) * 4)"),
+                ("estimate.part386", "float(min(B * split.j, split.j * B) * 4)"),
                 (
-                    "estimate.part390",
+                    "estimate.part387",
                     (
-                        "estimate.part389 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part389, 1.0), 0.0)"
+                        "estimate.part386 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part386, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part391", "float(cdiv(tiles(B, estimate.part385), gpu.sms))"),
-                ("estimate.part392", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part385))"),
-                ("estimate.part393", "1.0 * estimate.part392 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part394", "1.0 * estimate.part392 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part395", "fit(8, estimate.part386 // 512) * gpu.warp_size"),
+                ("estimate.part388", "float(cdiv(tiles(B, estimate.part382), gpu.sms))"),
+                ("estimate.part389", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part382))"),
+                ("estimate.part390", "1.0 * estimate.part389 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part391", "1.0 * estimate.part389 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part392", "fit(8, estimate.part383 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part396",
+                    "estimate.part393",
                     (
-                        "max(min(max(estimate.part359, min(estimate.part334, estimate.part385)), estimate.part386 //"
-                        " estimate.part395), 1)"
+                        "max(min(max(estimate.part357, min(estimate.part334, estimate.part382)), estimate.part383 //"
+                        " estimate.part392), 1)"
                     ),
                 ),
+                (
+                    "estimate.part394",
+                    "cdiv(estimate.part382, min(estimate.part392, cdiv(estimate.part382, estimate.part393)))",
+                ),
+                (
+                    "estimate.part395",
+                    "min(next_power_of_2(split.g), cdiv(estimate.part392 * estimate.part393, estimate.part382))",
+                ),
+                ("estimate.part396", "estimate.part394 * cdiv(next_power_of_2(split.g), estimate.part395)"),
                 (
                     "estimate.part397",
-                    "cdiv(estimate.part385, min(estimate.part395, cdiv(estimate.part385, estimate.part396)))",
-                ),
-                (
-                    "estimate.part398",
-                    "min(next_power_of_2(split.g), cdiv(estimate.part395 * estimate.part396, estimate.part385))",
-                ),
-                ("estimate.part399", "estimate.part397 * cdiv(next_power_of_2(split.g), estimate.part398)"),
-                (
-                    "estimate.part400",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.j) < 16"
                         " else gcd(16, stride1.partial_sum_2, split.j), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part373, estimate.part385))"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part371, estimate.part382))"
+                    ),
+                ),
+                (
+                    "estimate.part398",
+                    "min(next_power_of_2(split.j), cdiv(estimate.part392 * estimate.part393, estimate.part382))",
+                ),
+                ("estimate.part399", "estimate.part394 * cdiv(next_power_of_2(split.j), estimate.part398)"),
+                (
+                    "estimate.part400",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_max_3, split.j) < 16"
+                        " else gcd(16, stride1.partial_max_3, split.j), 16, 4) if stride2.partial_max_3 == 1"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part372, estimate.part382))"
                     ),
                 ),
                 (
                     "estimate.part401",
-                    "min(next_power_of_2(split.j), cdiv(estimate.part395 * estimate.part396, estimate.part385))",
-                ),
-                ("estimate.part402", "estimate.part397 * cdiv(next_power_of_2(split.j), estimate.part401)"),
-                (
-                    "estimate.part403",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max_3, split.j) < 16"
-                        " else gcd(16, stride1.partial_max_3, split.j), 16, 4) if stride2.partial_max_3 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part374, estimate.part385))"
-                    ),
-                ),
-                (
-                    "estimate.part404",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_first_at_max_2, split.j) < 16"
                         " else gcd(16, stride1.partial_first_at_max_2, split.j), 16, 4)"
                         " if stride2.partial_first_at_max_2 == 1 else 1, next_power_of_2(split.j)),"
-                        " min(estimate.part375, estimate.part385))"
+                        " min(estimate.part373, estimate.part382))"
                     ),
                 ),
                 (
-                    "estimate.part405",
+                    "estimate.part402",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part359, min(estimate.part334, estimate.part385)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part399) +"
-                        " (1.0 if max(estimate.part364, min(estimate.part335, estimate.part385)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part399) +"
-                        " (1.0 if estimate.part400 > 1 else fitted.nest_scalar_registers) * float(estimate.part402) +"
-                        " (1.0 if estimate.part403 > 1 else fitted.nest_scalar_registers) * float(estimate.part402) +"
-                        " (1.0 if estimate.part404 > 1 else fitted.nest_scalar_registers) * float(estimate.part402) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part399, estimate.part402,"
-                        " estimate.part397))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part357, min(estimate.part334, estimate.part382)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part396) +"
+                        " (1.0 if max(estimate.part362, min(estimate.part335, estimate.part382)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part396) +"
+                        " (1.0 if estimate.part397 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
+                        " (1.0 if estimate.part400 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
+                        " (1.0 if estimate.part401 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part396, estimate.part399,"
+                        " estimate.part394))) + 1.0"
                     ),
                 ),
-                ("estimate.part406", "min(min(estimate.part405, 255.0), rate.registers / float(estimate.part395))"),
+                ("estimate.part403", "min(min(estimate.part402, 255.0), rate.registers / float(estimate.part392))"),
                 (
-                    "estimate.part407",
+                    "estimate.part404",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part393 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part356, estimate.part392 *"
-                        " (float(max(split.g, 1)) if estimate.part392 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part393 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part358, estimate.part392 *"
-                        " (float(max(split.g, 1)) if estimate.part392 >= float(stride2.partial_first_at_max) else 1.0)"
-                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part394 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part390 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part354, estimate.part389 *"
+                        " (float(max(split.g, 1)) if estimate.part389 >= float(stride2.partial_max_2) else 1.0)"
+                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part390 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part356, estimate.part389 *"
+                        " (float(max(split.g, 1)) if estimate.part389 >= float(stride2.partial_first_at_max) else 1.0)"
+                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part392 *"
-                        " (float(max(split.j, 1)) if estimate.part392 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part394 *"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part389 *"
+                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_max_3 == 1 else 1.0), estimate.part392 *"
-                        " (float(max(split.j, 1)) if estimate.part392 >= float(stride2.partial_max_3) else 1.0)"
-                        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part394 *"
+                        " if stride2.partial_max_3 == 1 else 1.0), estimate.part389 *"
+                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_max_3) else 1.0)"
+                        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_first_at_max_2 == 1 else 1.0), estimate.part392 *"
-                        " (float(max(split.j, 1)) if estimate.part392 >= float(stride2.partial_first_at_max_2)"
+                        " if stride2.partial_first_at_max_2 == 1 else 1.0), estimate.part389 *"
+                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_first_at_max_2)"
                         " else 1.0) if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part392 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part392 if stride1.token == 1 else 1.0) * 8.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part405 - estimate.part406) * float(estimate.part395) *"
+                        " estimate.part389 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part389 if stride1.token == 1 else 1.0) * 8.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part402 - estimate.part403) * float(estimate.part392) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part408", "cdiv(estimate.part385 * next_power_of_2(split.j), estimate.part395)"),
-                ("estimate.part409", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part402)"),
-                ("estimate.part410", "min(min(estimate.part13, 2) if stride1.token == 1 else 1, estimate.part385)"),
+                ("estimate.part405", "cdiv(estimate.part382 * next_power_of_2(split.j), estimate.part392)"),
+                ("estimate.part406", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part399)"),
+                ("estimate.part407", "min(min(estimate.part13, 2) if stride1.token == 1 else 1, estimate.part382)"),
+                (
+                    "estimate.part408",
+                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part393, estimate.part382))",
+                ),
+                (
+                    "estimate.part409",
+                    (
+                        "float(estimate.part394) * (fitted.nest_shuffle * log2(float(estimate.part408)) +"
+                        " (fitted.nest_across_warps if estimate.part395 > estimate.part408 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part410",
+                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part393, estimate.part382))",
+                ),
                 (
                     "estimate.part411",
-                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part396, estimate.part385))",
+                    (
+                        "float(estimate.part394) * (fitted.nest_shuffle * log2(float(estimate.part410)) +"
+                        " (fitted.nest_across_warps if estimate.part398 > estimate.part410 else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part412",
                     (
-                        "float(estimate.part397) * (fitted.nest_shuffle * log2(float(estimate.part411)) +"
-                        " (fitted.nest_across_warps if estimate.part398 > estimate.part411 else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part394 * 5 + estimate.part396 * 9 + estimate.part399 *"
+                        " 12) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part396, max(estimate.part357,"
+                        " min(estimate.part334, estimate.part382)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part396,"
+                        " max(estimate.part362, min(estimate.part335, estimate.part382)))) +"
+                        " (0.0 if min(max(estimate.part362, min(estimate.part335, estimate.part382)),"
+                        " cdiv(estimate.part382 * next_power_of_2(split.g), estimate.part392)) == estimate.part393"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part396))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part399, estimate.part397)) +"
+                        " (0.0 if min(estimate.part397, estimate.part405) == estimate.part393 else estimate.part406))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part399, estimate.part400)) +"
+                        " (0.0 if min(estimate.part400, estimate.part405) == estimate.part393 else estimate.part406))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part399, estimate.part401)) +"
+                        " (0.0 if min(estimate.part401, estimate.part405) == estimate.part393 else estimate.part406))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part394, estimate.part407)) +"
+                        " (0.0 if min(estimate.part407, cdiv(estimate.part382, estimate.part392)) == estimate.part393"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part394))) / 1.0) +"
+                        " (0.0 + estimate.part409 + estimate.part409 + estimate.part411 + estimate.part411 +"
+                        " estimate.part411) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part413",
-                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part396, estimate.part385))",
-                ),
-                (
-                    "estimate.part414",
                     (
-                        "float(estimate.part397) * (fitted.nest_shuffle * log2(float(estimate.part413)) +"
-                        " (fitted.nest_across_warps if estimate.part401 > estimate.part413 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part415",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part397 * 5 + estimate.part399 * 9 + estimate.part402 *"
-                        " 12) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part399, max(estimate.part359,"
-                        " min(estimate.part334, estimate.part385)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part399,"
-                        " max(estimate.part364, min(estimate.part335, estimate.part385)))) +"
-                        " (0.0 if min(max(estimate.part364, min(estimate.part335, estimate.part385)),"
-                        " cdiv(estimate.part385 * next_power_of_2(split.g), estimate.part395)) == estimate.part396"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part399))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part402, estimate.part400)) +"
-                        " (0.0 if min(estimate.part400, estimate.part408) == estimate.part396 else estimate.part409))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part402, estimate.part403)) +"
-                        " (0.0 if min(estimate.part403, estimate.part408) == estimate.part396 else estimate.part409))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part402, estimate.part404)) +"
-                        " (0.0 if min(estimate.part404, estimate.part408) == estimate.part396 else estimate.part409))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part397, estimate.part410)) +"
-                        " (0.0 if min(estimate.part410, cdiv(estimate.part385, estimate.part395)) == estimate.part396"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part397))) / 1.0) +"
-                        " (0.0 + estimate.part412 + estimate.part412 + estimate.part414 + estimate.part414 +"
-                        " estimate.part414) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part416",
-                    (
-                        "float(cdiv(tiles(B, estimate.part385), gpu.sms) * estimate.part395) * estimate.part415 /"
+                        "float(cdiv(tiles(B, estimate.part382), gpu.sms) * estimate.part392) * estimate.part412 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part417",
+                    "estimate.part414",
                     (
-                        "max(estimate.part391 / max(min(min(min(rate.registers / estimate.part406, rate.threads) /"
-                        " float(estimate.part395), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part393 + estimate.part393 + estimate.part394 + estimate.part394 +"
-                        " estimate.part394), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part388 / max(min(min(min(rate.registers / estimate.part403, rate.threads) /"
+                        " float(estimate.part392), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part390 + estimate.part390 + estimate.part391 + estimate.part391 +"
+                        " estimate.part391), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part418", "float(tiles(B, estimate.part385)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part415", "float(tiles(B, estimate.part382)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -3029,8 +2826,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
-                ("fitted.select_narrow_cycles", "1500.0"),
-                ("fitted.select_narrow_key", "0.5"),
                 ("invariance.batch", "B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.has_atomics", "True"),
@@ -3039,9 +2834,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "max(launch.elements, next_power_of_2(sample), next_power_of_2(lines) * next_power_of_2(128),"
                     " next_power_of_2(128), 1, next_power_of_2(split.v), next_power_of_2(lines_2) *"
-                    " next_power_of_2(128), next_power_of_2(sample_2), next_power_of_2(16) * next_power_of_2(256),"
-                    " next_power_of_2(256), next_power_of_2(16), next_power_of_2(split.g), next_power_of_2(split.j))"
-                    " <= 65536"
+                    " next_power_of_2(128), next_power_of_2(sample_2), next_power_of_2(split.g),"
+                    " next_power_of_2(split.j)) <= 65536"
                 ),
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
@@ -3082,19 +2876,11 @@ DESCRIPTION = runtime.Description(
                     exists="given.top_k or given.top_p",
                 ),
                 runtime.Tensor("selected", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("checked", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor("greatest", "f32", ("B",), role="scratch"),
                 runtime.Tensor("row_sum", "f32", ("B",), role="scratch", exists="given.top_p"),
                 runtime.Tensor("partial_max", "f32", ("split.v", "B"), role="scratch"),
                 runtime.Tensor("partial_sum", "f32", ("split.v", "B"), role="scratch"),
                 runtime.Tensor("candidates_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor(
-                    "tile_weights",
-                    "i64",
-                    ("B", "cdiv(V, lines_2 * 128)"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
                 runtime.Tensor("window_low_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor(
                     "window_high_2",
@@ -3105,16 +2891,12 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Tensor("above_window_2", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor(
-                    "sample_keys",
-                    "call.int",
-                    ("B", "sample_2"),
+                    "tile_weights",
+                    "i64",
+                    ("B", "cdiv(V, lines_2 * 128)"),
                     role="scratch",
                     exists="given.top_k or given.top_p",
                 ),
-                runtime.Tensor("window_first", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("window_size", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("narrowed", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("at_pivots", "i64", ("B", "16"), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor(
                     "marks_2",
                     "call.int",
@@ -3136,22 +2918,7 @@ DESCRIPTION = runtime.Description(
                     role="scratch",
                     exists="given.top_k or given.top_p",
                 ),
-                runtime.Tensor(
-                    "narrowed_2",
-                    "call.int",
-                    ("B", "cdiv(V, lines_2 * 128) * lines_2 * 128"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
-                runtime.Tensor(
-                    "narrowed_3",
-                    "i64",
-                    ("B", "cdiv(V, lines_2 * 128) * lines_2 * 128"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
                 runtime.Tensor("selected_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("checked_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor("partial_max_2", "f32", ("split.g", "B"), role="scratch"),
                 runtime.Tensor("partial_first_at_max", "call.int", ("split.g", "B"), role="scratch"),
                 runtime.Tensor("partial_sum_2", "call.int", ("split.j", "B"), role="scratch"),
@@ -3346,36 +3113,16 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sample_filtered_merge_2",
                     programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps=(
-                        "fit(fit(8, min(V // 128, V) // 1024), fit(8, min(V // 128, V) // 1024) * 256 // gpu.warp_size)"
-                    ),
-                    pdl="False",
-                    tensors=("top_k", "candidates", "above_window", "candidate_keys", "selected"),
-                    scalars=(),
-                    values=(
-                        "V",
-                        "lines",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k or given.top_p",
-                        "given.top_k",
-                        "given.top_k or given.top_p",
-                        "fit(8, min(V // 128, V) // 1024) * 256",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_merge_3",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
                     warps="fit(8, 2048 // gpu.warp_size)",
                     pdl="False",
-                    tensors=("logits", "top_k", "above_window", "selected", "window_low", "checked"),
+                    tensors=(
+                        "logits", "top_k", "above_window", "window_low", "candidates", "candidate_keys", "selected",
+                    ),
                     scalars=(),
                     values=(
-                        "V", "dtype(call.int)", "config.overlap", "given.top_k", "given.top_p",
+                        "V", "lines", "dtype(call.int)", "config.overlap", "given.top_k", "given.top_p",
                         "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
-                        "2048", "given.top_k or given.top_p",
+                        "2048", "given.top_k or given.top_p", "2048", "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
@@ -3435,7 +3182,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(B, tile.b) * tiles(split.v, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "temperature", "checked", "partial_max", "partial_sum"),
+                    tensors=("logits", "temperature", "selected", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "tiles(split.v, 1)",
@@ -3487,7 +3234,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_filtered_merge_4",
+                    "sample_filtered_merge_3",
                     programs="tiles(B, fit(B, min(4096 // next_power_of_2(split.v), config.merge)))",
                     warps=(
                         "fit(8, next_power_of_2(split.v) * fit(B, min(4096 // next_power_of_2(split.v), config.merge))"
@@ -3512,7 +3259,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1) if given.top_k or given.top_p else 0",
                     warps="fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("logits", "temperature", "top_p", "checked", "greatest", "row_sum", "tile_weights"),
+                    tensors=("logits", "temperature", "top_p", "selected", "greatest", "row_sum", "tile_weights"),
                     scalars=(),
                     values=(
                         "tiles(cdiv(V, lines_2 * 128), 1)",
@@ -3557,14 +3304,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_filtered_merge_5",
+                    "sample_filtered_merge_4",
                     programs="tiles(B, 1) if given.top_k or given.top_p else 0",
                     warps="fit(32, max(next_power_of_2(sample_2), sample_2) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
                     tensors=(
-                        "logits", "temperature", "top_p", "checked", "greatest", "row_sum", "tile_weights",
-                        "window_low_2", "window_high_2", "candidates_2", "above_window_2", "sample_keys",
-                        "window_first", "window_size", "at_pivots", "narrowed",
+                        "logits", "temperature", "top_p", "selected", "greatest", "row_sum", "tile_weights",
+                        "window_low_2", "window_high_2", "candidates_2", "above_window_2",
                     ),
                     scalars=(),
                     values=(
@@ -3573,34 +3319,7 @@ DESCRIPTION = runtime.Description(
                         "1",
                         "next_power_of_2(sample_2)",
                         "sample_2",
-                        (
-                            "divides(cdiv(max(sample_2, 1),"
-                            " cdiv(next_power_of_2(sample_2), 8 if next_power_of_2(sample_2) >= 1024"
-                            " and divides(64, sample_2) else 4) if next_power_of_2(sample_2) >= 128"
-                            " else next_power_of_2(sample_2)) *"
-                            " (cdiv(next_power_of_2(sample_2), 8 if next_power_of_2(sample_2) >= 1024"
-                            " and divides(64, sample_2) else 4) if next_power_of_2(sample_2) >= 128"
-                            " else next_power_of_2(sample_2)), sample_2)"
-                        ),
-                        (
-                            "cdiv(max(sample_2, 1), cdiv(next_power_of_2(sample_2), 8"
-                            " if next_power_of_2(sample_2) >= 1024 and divides(64, sample_2) else 4)"
-                            " if next_power_of_2(sample_2) >= 128 else next_power_of_2(sample_2)) *"
-                            " (cdiv(next_power_of_2(sample_2), 8 if next_power_of_2(sample_2) >= 1024"
-                            " and divides(64, sample_2) else 4) if next_power_of_2(sample_2) >= 128"
-                            " else next_power_of_2(sample_2)) -"
-                            " (cdiv(next_power_of_2(sample_2), 8 if next_power_of_2(sample_2) >= 1024"
-                            " and divides(64, sample_2) else 4) if next_power_of_2(sample_2) >= 128"
-                            " else next_power_of_2(sample_2))"
-                        ),
-                        (
-                            "cdiv(max(sample_2, 1), cdiv(next_power_of_2(sample_2), 8"
-                            " if next_power_of_2(sample_2) >= 1024 and divides(64, sample_2) else 4)"
-                            " if next_power_of_2(sample_2) >= 128 else next_power_of_2(sample_2)) *"
-                            " (cdiv(next_power_of_2(sample_2), 8 if next_power_of_2(sample_2) >= 1024"
-                            " and divides(64, sample_2) else 4) if next_power_of_2(sample_2) >= 128"
-                            " else next_power_of_2(sample_2))"
-                        ),
+                        "divides(next_power_of_2(sample_2), sample_2)",
                         "next_power_of_2(sample_2)",
                         "divides(next_power_of_2(sample_2), sample_2)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -3621,11 +3340,6 @@ DESCRIPTION = runtime.Description(
                         "given.top_k or given.top_p",
                         "given.top_k or given.top_p",
                         "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
@@ -3634,7 +3348,7 @@ DESCRIPTION = runtime.Description(
                     warps="fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
                     tensors=(
-                        "logits", "temperature", "top_p", "checked", "window_high_2", "window_low_2", "greatest",
+                        "logits", "temperature", "top_p", "selected", "window_high_2", "window_low_2", "greatest",
                         "row_sum", "marks_2", "above_window_2",
                     ),
                     scalars=(),
@@ -3745,253 +3459,30 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_filtered_6",
-                    programs=(
-                        "tiles(B, 1) * tiles(cdiv(max(min(V // 12, V), 1), 256), 1) if given.top_k or given.top_p"
-                        " else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(16) * next_power_of_2(256) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "candidates_2", "window_first", "window_size", "candidate_keys_2", "candidate_weights",
-                        "sample_keys", "at_pivots",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(min(V // 12, V), 1), 256), 1)",
-                        "lines_2",
-                        "sample_2",
-                        "dtype(call.int)",
-                        "1",
-                        "V",
-                        "next_power_of_2(16)",
-                        (
-                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)), 16)"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)) -"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        "next_power_of_2(256)",
-                        (
-                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k or given.top_p",
-                        "given.top_k",
-                        "given.top_p",
-                        "1",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        (
-                            "gcd(16, 256, 16, stride2.candidate_keys_2 if given.top_k or given.top_p"
-                            " else 0, stride2.candidate_weights if given.top_k or given.top_p"
-                            " else 0, stride2.at_pivots if given.top_k or given.top_p else 0)"
-                            " if gcd(16, 256, 16, stride2.candidate_keys_2 if given.top_k or given.top_p"
-                            " else 0, stride2.candidate_weights if given.top_k or given.top_p"
-                            " else 0, stride2.at_pivots if given.top_k or given.top_p else 0) < 16 else 1"
-                        ),
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_7",
-                    programs=(
-                        "tiles(B, 1) * tiles(cdiv(max(min(V // 12, V), 1), 256), 1) if given.top_k or given.top_p"
-                        " else 0"
-                    ),
-                    warps="fit(1, max(next_power_of_2(256), next_power_of_2(16)) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "top_p", "candidates_2", "at_pivots", "row_sum", "above_window_2", "window_first",
-                        "window_size", "candidate_keys_2", "sample_keys", "narrowed", "narrowed_2", "narrowed_3",
-                        "candidate_weights",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(min(V // 12, V), 1), 256), 1)",
-                        "lines_2",
-                        "sample_2",
-                        "dtype(call.int)",
-                        "1",
-                        "V",
-                        "next_power_of_2(256)",
-                        (
-                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        "next_power_of_2(16)",
-                        (
-                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)), 16)"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)) -"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k or given.top_p",
-                        "given.top_k",
-                        "given.top_p",
-                        "1",
-                        "given.top_k or given.top_p",
-                        (
-                            "gcd(16, 256, 16, stride2.candidate_keys_2 if given.top_k or given.top_p"
-                            " else 0, stride2.at_pivots if given.top_k or given.top_p"
-                            " else 0, stride2.candidate_weights if given.top_k or given.top_p else 0)"
-                            " if gcd(16, 256, 16, stride2.candidate_keys_2 if given.top_k or given.top_p"
-                            " else 0, stride2.at_pivots if given.top_k or given.top_p"
-                            " else 0, stride2.candidate_weights if given.top_k or given.top_p else 0) < 16 else 1"
-                        ),
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "2 if gpu.capability > 0 else 1",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_merge_6",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps=(
-                        "fit(fit(8, min(V // 12, V) // 16 // 1024),"
-                        " max(next_power_of_2(16), fit(8, min(V // 12, V) // 16 // 1024) * 256) // gpu.warp_size)"
-                    ),
-                    pdl="False",
-                    tensors=(
-                        "top_p", "narrowed", "row_sum", "above_window_2", "at_pivots", "narrowed_2", "narrowed_3",
-                        "selected_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "V",
-                        "lines_2",
-                        "dtype(call.int)",
-                        "next_power_of_2(16)",
-                        (
-                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)), 16)"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)) -"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "fit(8, min(V // 12, V) // 16 // 1024) * 256",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_merge_7",
+                    "sample_filtered_merge_5",
                     programs="tiles(B, 1) if given.top_k or given.top_p else 0",
                     warps="fit(8, 2048 // gpu.warp_size)",
                     pdl="False",
                     tensors=(
-                        "logits", "temperature", "top_p", "row_sum", "above_window_2", "selected_2", "window_low_2",
-                        "checked", "greatest", "checked_2",
+                        "logits", "temperature", "top_p", "row_sum", "above_window_2", "window_low_2", "candidates_2",
+                        "candidate_keys_2", "candidate_weights", "selected", "greatest", "selected_2",
                     ),
                     scalars=(),
                     values=(
-                        "V", "dtype(call.int)", "config.overlap", "given.top_p", "given.top_k", "given.top_p",
-                        "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
-                        "2048", "given.top_k or given.top_p", "given.temperature", "given.top_k or given.top_p",
+                        "V", "lines_2", "dtype(call.int)", "config.overlap", "given.top_p", "given.top_k",
+                        "given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+                        "given.top_k or given.top_p", "2048", "given.top_k or given.top_p",
+                        "given.top_k or given.top_p", "2048", "given.top_k or given.top_p", "given.temperature",
+                        "given.top_k or given.top_p",
                     ),
                 ),
                 runtime.Launch(
                     "sample_filtered_partials_3",
-                    programs=(
-                        "tiles(B, fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))) *"
-                        " tiles(split.g, 1)"
-                    ),
+                    programs="tiles(B, tile.b) * tiles(split.g, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "logits", "seed", "temperature", "min_p", "greatest", "checked", "checked_2", "partial_max_2",
+                        "logits", "seed", "temperature", "min_p", "greatest", "selected", "selected_2", "partial_max_2",
                         "partial_first_at_max",
                     ),
                     scalars=(),
@@ -4001,7 +3492,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "split.g",
                         "dtype(call.int)",
-                        "fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))",
+                        "tile.b",
                         "config.overlap",
                         "tile.g",
                         "tiles(cdiv(V, 128), tile.g) == split.g",
@@ -4020,15 +3511,12 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_filtered_partials_4",
-                    programs=(
-                        "tiles(B, fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B //"
-                        " (2 * gpu.sms)))) * tiles(split.j, 1)"
-                    ),
+                    programs="tiles(B, tile.b) * tiles(split.j, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "logits", "seed", "temperature", "min_p", "partial_max_2", "partial_first_at_max", "greatest",
-                        "checked", "checked_2", "partial_sum_2", "partial_max_3", "partial_first_at_max_2",
+                        "selected", "selected_2", "partial_sum_2", "partial_max_3", "partial_first_at_max_2",
                     ),
                     scalars=(),
                     values=(
@@ -4038,7 +3526,7 @@ DESCRIPTION = runtime.Description(
                         "split.g",
                         "split.j",
                         "dtype(call.int)",
-                        "fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B // (2 * gpu.sms)))",
+                        "tile.b",
                         "next_power_of_2(split.g)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.j",
@@ -4056,7 +3544,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_filtered_merge_8",
+                    "sample_filtered_merge_6",
                     programs=(
                         "tiles(B, fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
                         " config.merge)))"
@@ -4093,7 +3581,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="radix",
-            digest="a6dae8582448",
+            digest="1309a717bcb4",
             applies=(
                 "B * 10 * 2048 + B + B + B + B + B + B + B + B * 10 * 2048 + B + B + B + B + B <= 16 *"
                 " max(B * V + 1 + B, 262144)"
@@ -4119,64 +3607,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile)",
+                    "fit(128, 2 * gpu.tile // tile.b)",
                     alternatives=(
                         (
-                            "fit(128, min(2 * gpu.tile, 64)"
-                            " if 640 < 4 * fit(128, 2 * gpu.tile) * cdiv(128, fit(128, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
+                            "fit(128, min(2 * gpu.tile // tile.b, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.b) *"
+                            " cdiv(128, fit(128, 2 * gpu.tile // tile.b)) else 2 * gpu.tile // tile.b)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(V, 128), 2 * gpu.tile // tile.i)",
+                    "fit(cdiv(V, 128), 2 * gpu.tile // (tile.b * tile.i))",
                     alternatives=(
-                        "fit(cdiv(V, 128), min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
+                        "fit(cdiv(V, 128), min(2 * gpu.tile // (tile.b * tile.i), gpu.tile // 2 // (tile.b * tile.i)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(cdiv(V, 128), tile.g), max(4 * gpu.sms //"
-                        " max(cdiv(B, fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))), 1), 1))"
-                    ),
+                    "fit(cdiv(cdiv(V, 128), tile.g), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
                     alternatives=(
-                        (
-                            "fit(cdiv(cdiv(V, 128), tile.g), 4 *"
-                            " max(4 * gpu.sms // max(cdiv(B,"
-                            " fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))), 1), 1))"
-                        ),
+                        "fit(cdiv(cdiv(V, 128), tile.g), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile)",
-                    alternatives=(
-                        (
-                            "fit(128, min(2 * gpu.tile, 64)"
-                            " if 640 < 4 * fit(128, 2 * gpu.tile) * cdiv(128, fit(128, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                    ),
+                    "fit(128, 2 * gpu.tile // tile.b)",
                 ),
                 runtime.Knob(
                     "split.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(128, tile.j), max(4 * gpu.sms //"
-                        " max(cdiv(B, fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B //"
-                        " (2 * gpu.sms)))), 1), 1))"
-                    ),
+                    "fit(cdiv(128, tile.j), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
                     alternatives=(
-                        (
-                            "fit(cdiv(128, tile.j), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(B, fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B //"
-                            " (2 * gpu.sms)))), 1), 1))"
-                        ),
+                        "fit(cdiv(128, tile.j), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -4210,158 +3676,158 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
                 " (estimate.part9 * estimate.part32 / rate.clock + estimate.part43 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(estimate.part55, estimate.part75, estimate.part83,"
-                " (estimate.part86 * (estimate.part87 + estimate.part82 * estimate.part88 + estimate.part74) +"
-                " max(estimate.part86 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part89) + fitted.nest_not_overlapped *"
-                " (estimate.part75 + estimate.part83 + estimate.part89) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part91 + overlapped(fitted.nest_dram *"
-                " (estimate.part7 + (float(estimate.part92 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part92 * 4), 1.0), 0.0)"
+                " (estimate.part49 + overlapped(estimate.part55, estimate.part76, estimate.part84,"
+                " (estimate.part87 * (estimate.part88 + estimate.part83 * estimate.part89 + estimate.part75) +"
+                " max(estimate.part87 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part76 + estimate.part84 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part92 + overlapped(fitted.nest_dram *"
+                " (estimate.part7 + (float(estimate.part93 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part93 * 4), 1.0), 0.0)"
                 " if given.top_k or given.top_p else 0.0) + estimate.part8 + (estimate.part7 + estimate.part8)) /"
-                " rate.memory, estimate.part9 * estimate.part102 / rate.clock, estimate.part110,"
-                " (estimate.part113 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part98)) * 1.0 + log2(float(estimate.part98)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part109 * estimate.part114 + estimate.part102) +"
-                " max(estimate.part113 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " rate.memory, estimate.part9 * estimate.part103 / rate.clock, estimate.part111,"
+                " (estimate.part114 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part99)) * 1.0 + log2(float(estimate.part99)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part110 * estimate.part115 + estimate.part103) +"
+                " max(estimate.part114 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part102 / rate.clock + estimate.part110 + estimate.part48)"
+                " (estimate.part9 * estimate.part103 / rate.clock + estimate.part111 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(estimate.part55, estimate.part117, estimate.part119,"
-                " (estimate.part120 * (estimate.part87 + estimate.part118 * estimate.part88 + estimate.part116) +"
-                " max(estimate.part120 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part89) + fitted.nest_not_overlapped *"
-                " (estimate.part117 + estimate.part119 + estimate.part89) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part122 + overlapped(fitted.nest_dram *"
-                " (estimate.part7 + (float(estimate.part123 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part123 * 4), 1.0), 0.0)"
+                " (estimate.part49 + overlapped(estimate.part55, estimate.part118, estimate.part120,"
+                " (estimate.part121 * (estimate.part88 + estimate.part119 * estimate.part89 + estimate.part117) +"
+                " max(estimate.part121 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part118 + estimate.part120 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part123 + overlapped(fitted.nest_dram *"
+                " (estimate.part7 + (float(estimate.part124 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part124 * 4), 1.0), 0.0)"
                 " if given.top_k or given.top_p else 0.0) + estimate.part8 + estimate.part7) / rate.memory,"
-                " estimate.part9 * estimate.part133 / rate.clock, estimate.part141,"
-                " (estimate.part142 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part129)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part140 * estimate.part143 + estimate.part133) +"
-                " max(estimate.part142 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part9 * estimate.part134 / rate.clock, estimate.part142,"
+                " (estimate.part143 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part130)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part141 * estimate.part144 + estimate.part134) +"
+                " max(estimate.part143 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part133 / rate.clock + estimate.part141 + estimate.part48)"
+                " (estimate.part9 * estimate.part134 / rate.clock + estimate.part142 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(fitted.nest_dram * (estimate.part144 + estimate.part146) /"
-                " rate.memory, estimate.part159, estimate.part164,"
-                " (estimate.part165 * (estimate.part166 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part155))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part163 * estimate.part88 + estimate.part158) +"
-                " max(estimate.part165 * estimate.part166 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part167) + fitted.nest_not_overlapped *"
-                " (estimate.part159 + estimate.part164 + estimate.part167)) +"
+                " (estimate.part49 + overlapped(fitted.nest_dram * (estimate.part145 + estimate.part147) /"
+                " rate.memory, estimate.part160, estimate.part165,"
+                " (estimate.part166 * (estimate.part167 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part156))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part164 * estimate.part89 + estimate.part159) +"
+                " max(estimate.part166 * estimate.part167 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part168) + fitted.nest_not_overlapped *"
+                " (estimate.part160 + estimate.part165 + estimate.part168)) +"
                 " (estimate.part49 + overlapped(fitted.nest_dram *"
-                " (estimate.part144 + (estimate.part52 if given.top_k else 0.0) + estimate.part53 + estimate.part168 *"
-                " max(1.0 - estimate.part51 / max(estimate.part168, 1.0), 0.0) + estimate.part169 + estimate.part146)"
-                " / rate.memory, estimate.part188, estimate.part197,"
-                " (estimate.part200 * (estimate.part201 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part184)) * 1.0 + log2(float(estimate.part180)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part196 * estimate.part88 + estimate.part187) +"
-                " max(estimate.part200 * estimate.part201 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part167) + fitted.nest_not_overlapped *"
-                " (estimate.part188 + estimate.part197 + estimate.part167)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part203)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part204 + estimate.part204 +"
-                " (0.0 + estimate.part6 + (estimate.part6 if given.top_p else 0.0))) / rate.memory, estimate.part205 *"
-                " estimate.part215 / rate.clock, estimate.part222,"
-                " (estimate.part223 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part210)) * 1.0 + log2(float(estimate.part210)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part221 *"
-                " max(float(estimate.part203) / 4.0, fitted.nest_instruction_latency) + estimate.part215) +"
-                " max(estimate.part223 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part224) + fitted.nest_not_overlapped *"
-                " (estimate.part205 * estimate.part215 / rate.clock + estimate.part222 + estimate.part224)) +"
+                " (estimate.part145 + (estimate.part52 if given.top_k else 0.0) + estimate.part53 + estimate.part169 *"
+                " max(1.0 - estimate.part51 / max(estimate.part169, 1.0), 0.0) + estimate.part170 + estimate.part147)"
+                " / rate.memory, estimate.part189, estimate.part198,"
+                " (estimate.part201 * (estimate.part202 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part185)) * 1.0 + log2(float(estimate.part181)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part197 * estimate.part89 + estimate.part188) +"
+                " max(estimate.part201 * estimate.part202 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part168) + fitted.nest_not_overlapped *"
+                " (estimate.part189 + estimate.part198 + estimate.part168)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part204)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part205 + estimate.part205 +"
+                " (0.0 + estimate.part6 + (estimate.part6 if given.top_p else 0.0))) / rate.memory, estimate.part206 *"
+                " estimate.part216 / rate.clock, estimate.part223,"
+                " (estimate.part224 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part211)) * 1.0 + log2(float(estimate.part211)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part222 *"
+                " max(float(estimate.part204) / 4.0, fitted.nest_instruction_latency) + estimate.part216) +"
+                " max(estimate.part224 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part225) + fitted.nest_not_overlapped *"
+                " (estimate.part206 * estimate.part216 / rate.clock + estimate.part223 + estimate.part225)) +"
                 " estimate.part0 + (estimate.part2 +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (float(estimate.part3 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(float(estimate.part3 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part225"
+                " max(float(estimate.part3 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part226"
                 " + (estimate.part6 if given.top_p else 0.0) + (estimate.part7 + estimate.part8)) / rate.memory,"
-                " estimate.part9 * estimate.part243 / rate.clock, estimate.part251,"
-                " (estimate.part253 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part236)) * 1.0 + log2(float(estimate.part238)) * 1.0 +"
-                " log2(float(estimate.part236)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part250 *"
-                " estimate.part47 + estimate.part243) + max(estimate.part253 * estimate.part46 - 1.0, 0.0) *"
+                " estimate.part9 * estimate.part244 / rate.clock, estimate.part252,"
+                " (estimate.part254 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part237)) * 1.0 + log2(float(estimate.part239)) * 1.0 +"
+                " log2(float(estimate.part237)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part251 *"
+                " estimate.part47 + estimate.part244) + max(estimate.part254 * estimate.part46 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part243 / rate.clock + estimate.part251 + estimate.part48)"
+                " (estimate.part9 * estimate.part244 / rate.clock + estimate.part252 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(estimate.part254, estimate.part260, estimate.part266,"
-                " (estimate.part269 * (estimate.part87 + estimate.part265 * estimate.part88 + estimate.part259) +"
-                " max(estimate.part269 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part89) + fitted.nest_not_overlapped *"
-                " (estimate.part260 + estimate.part266 + estimate.part89) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part91 + overlapped(fitted.nest_dram *"
-                " (estimate.part7 + (float(estimate.part92 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part92 * 8), 1.0), 0.0)"
+                " (estimate.part49 + overlapped(estimate.part255, estimate.part267, estimate.part276,"
+                " (estimate.part279 * (estimate.part88 + estimate.part275 * estimate.part89 + estimate.part266) +"
+                " max(estimate.part279 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part267 + estimate.part276 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part92 + overlapped(fitted.nest_dram *"
+                " (estimate.part7 + (float(estimate.part93 * 8) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part93 * 8), 1.0), 0.0)"
                 " if given.top_k or given.top_p else 0.0) + estimate.part8 + (estimate.part7 + estimate.part8)) /"
-                " rate.memory, estimate.part9 * estimate.part277 / rate.clock, estimate.part284,"
-                " (estimate.part285 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part274)) * 1.0 + log2(float(estimate.part274)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part283 * estimate.part114 + estimate.part277) +"
-                " max(estimate.part285 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " rate.memory, estimate.part9 * estimate.part287 / rate.clock, estimate.part294,"
+                " (estimate.part295 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part284)) * 1.0 + log2(float(estimate.part284)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part293 * estimate.part115 + estimate.part287) +"
+                " max(estimate.part295 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part277 / rate.clock + estimate.part284 + estimate.part48)"
+                " (estimate.part9 * estimate.part287 / rate.clock + estimate.part294 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(estimate.part254, estimate.part288, estimate.part290,"
-                " (estimate.part291 * (estimate.part87 + estimate.part289 * estimate.part88 + estimate.part287) +"
-                " max(estimate.part291 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part89) + fitted.nest_not_overlapped *"
-                " (estimate.part288 + estimate.part290 + estimate.part89) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part122 + overlapped(fitted.nest_dram *"
-                " (estimate.part7 + (float(estimate.part123 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part123 * 8), 1.0), 0.0)"
+                " (estimate.part49 + overlapped(estimate.part255, estimate.part298, estimate.part300,"
+                " (estimate.part301 * (estimate.part88 + estimate.part299 * estimate.part89 + estimate.part297) +"
+                " max(estimate.part301 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part298 + estimate.part300 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part123 + overlapped(fitted.nest_dram *"
+                " (estimate.part7 + (float(estimate.part124 * 8) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part124 * 8), 1.0), 0.0)"
                 " if given.top_k or given.top_p else 0.0) + estimate.part8 + estimate.part7) / rate.memory,"
-                " estimate.part9 * estimate.part298 / rate.clock, estimate.part303,"
-                " (estimate.part304 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part295)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part302 * estimate.part143 + estimate.part298) +"
-                " max(estimate.part304 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part9 * estimate.part308 / rate.clock, estimate.part313,"
+                " (estimate.part314 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part305)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part312 * estimate.part144 + estimate.part308) +"
+                " max(estimate.part314 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part298 / rate.clock + estimate.part303 + estimate.part48)"
+                " (estimate.part9 * estimate.part308 / rate.clock + estimate.part313 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
                 " (estimate.part49 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part305 * max(1.0 - estimate.part51 / max(estimate.part305, 1.0), 0.0) +"
+                " (0.0 + estimate.part315 * max(1.0 - estimate.part51 / max(estimate.part315, 1.0), 0.0) +"
                 " (estimate.part52 if given.temperature else 0.0) + estimate.part52 + float(8) +"
                 " (estimate.part52 if given.top_k else 0.0) + estimate.part53 +"
                 " (estimate.part52 if given.top_p else 0.0) + (estimate.part52 if given.top_p else 0.0) +"
                 " estimate.part53 + (float(B * 4) if given.min_p else 0.0) +"
-                " (0.0 + estimate.part307 + estimate.part307)) / rate.memory, estimate.part330, estimate.part338,"
-                " (estimate.part341 * (estimate.part342 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part310) * (0.0 + log2(float(estimate.part325)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part326)) * 1.0 + log2(float(estimate.part326)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part337 * estimate.part88 + estimate.part329) +"
-                " max(estimate.part341 * estimate.part342 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part343) + fitted.nest_not_overlapped *"
-                " (estimate.part330 + estimate.part338 + estimate.part343)) +"
+                " (0.0 + estimate.part317 + estimate.part317)) / rate.memory, estimate.part341, estimate.part351,"
+                " (estimate.part353 * (estimate.part354 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part319) * (0.0 + log2(float(estimate.part336)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part337)) * 1.0 + log2(float(estimate.part337)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part350 * estimate.part89 + estimate.part340) +"
+                " max(estimate.part353 * estimate.part354 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part355) + fitted.nest_not_overlapped *"
+                " (estimate.part341 + estimate.part351 + estimate.part355)) +"
                 " (estimate.part49 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part344 * max(1.0 - estimate.part51 / max(estimate.part344, 1.0), 0.0) +"
-                " estimate.part346 + estimate.part346 + (estimate.part52 if given.temperature else 0.0) +"
+                " (0.0 + estimate.part356 * max(1.0 - estimate.part51 / max(estimate.part356, 1.0), 0.0) +"
+                " estimate.part358 + estimate.part358 + (estimate.part52 if given.temperature else 0.0) +"
                 " estimate.part52 + (estimate.part52 if given.top_k else 0.0) + estimate.part53 +"
                 " (estimate.part52 if given.top_p else 0.0) + (estimate.part52 if given.top_p else 0.0) +"
                 " estimate.part53 + (estimate.part52 if given.min_p else 0.0) + float(8) *"
                 " max(1.0 - estimate.part51 / max(float(8), 1.0), 0.0) +"
-                " (0.0 + estimate.part348 + estimate.part348 + estimate.part348)) / rate.memory, estimate.part370,"
-                " estimate.part380, (estimate.part383 *"
-                " (estimate.part384 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part366)) * 1.0 + log2(float(estimate.part366)) * 1.0 +"
-                " log2(float(estimate.part366)) * 1.0 + log2(float(estimate.part362)) * 1.0 +"
-                " log2(float(estimate.part362)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part379 *"
-                " estimate.part88 + estimate.part369) + max(estimate.part383 * estimate.part384 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part385) + fitted.nest_not_overlapped *"
-                " (estimate.part370 + estimate.part380 + estimate.part385)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part388) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part389 + estimate.part389 + estimate.part391 +"
-                " estimate.part391 + estimate.part391 + (0.0 + float(B * 8))) / rate.memory, estimate.part392 *"
-                " estimate.part408 / rate.clock, estimate.part417,"
-                " (estimate.part418 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part399)) * 1.0 + log2(float(estimate.part399)) * 1.0 +"
-                " log2(float(estimate.part402)) * 1.0 + log2(float(estimate.part402)) * 1.0 +"
-                " log2(float(estimate.part402)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part416 *"
-                " max(estimate.part388 / 4.0, fitted.nest_instruction_latency) + estimate.part408) +"
-                " max(estimate.part418 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part419) + fitted.nest_not_overlapped *"
-                " (estimate.part392 * estimate.part408 / rate.clock + estimate.part417 + estimate.part419))"
+                " (0.0 + estimate.part360 + estimate.part360 + estimate.part360)) / rate.memory, estimate.part379,"
+                " estimate.part389, (estimate.part390 *"
+                " (estimate.part391 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part375)) * 1.0 + log2(float(estimate.part375)) * 1.0 +"
+                " log2(float(estimate.part375)) * 1.0 + log2(float(estimate.part372)) * 1.0 +"
+                " log2(float(estimate.part372)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part388 *"
+                " estimate.part89 + estimate.part378) + max(estimate.part390 * estimate.part391 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part392) + fitted.nest_not_overlapped *"
+                " (estimate.part379 + estimate.part389 + estimate.part392)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part395) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part396 + estimate.part396 + estimate.part398 +"
+                " estimate.part398 + estimate.part398 + (0.0 + float(B * 8))) / rate.memory, estimate.part399 *"
+                " estimate.part415 / rate.clock, estimate.part424,"
+                " (estimate.part425 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part406)) * 1.0 + log2(float(estimate.part406)) * 1.0 +"
+                " log2(float(estimate.part409)) * 1.0 + log2(float(estimate.part409)) * 1.0 +"
+                " log2(float(estimate.part409)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part423 *"
+                " max(estimate.part395 / 4.0, fitted.nest_instruction_latency) + estimate.part415) +"
+                " max(estimate.part425 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part426) + fitted.nest_not_overlapped *"
+                " (estimate.part399 * estimate.part415 / rate.clock + estimate.part424 + estimate.part426))"
             ),
             terms=(
                 ("stride3.histograms", "20480 if B > 1 else 0"),
@@ -4427,12 +3893,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.elements",
                     (
-                        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v),"
-                        " fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms))) * tile.g * tile.i,"
-                        " next_power_of_2(split.g) * fit(B,"
-                        " min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B // (2 * gpu.sms))),"
-                        " fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B // (2 * gpu.sms))) *"
-                        " tile.j)"
+                        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v), tile.b * tile.g * tile.i,"
+                        " next_power_of_2(split.g) * tile.b, tile.b * tile.j)"
                     ),
                 ),
                 (
@@ -4640,174 +4102,175 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part57", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
                 ("estimate.part58", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
                 ("estimate.part59", "1.0 * estimate.part57 * estimate.part58 * float(bytes_of(T))"),
+                ("estimate.part60", "max(1.0, estimate.part58 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part60",
+                    "estimate.part61",
                     (
                         "0.0 + estimate.part59 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part58 if stride2.logits == 1 else 1.0), estimate.part57 *"
+                        " (max(estimate.part60, estimate.part57 *"
                         " (estimate.part58 if estimate.part57 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part61", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part62", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part62",
+                    "estimate.part63",
                     (
                         "1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part58 if stride3.histograms == 1 else 1.0) * 4.0)) if given.top_k"
                         " or given.top_p else 0.0"
                     ),
                 ),
-                ("estimate.part63", "gcd(16, stride1.logits, B) < 16"),
+                ("estimate.part64", "gcd(16, stride1.logits, B) < 16"),
                 (
-                    "estimate.part64",
+                    "estimate.part65",
                     (
                         "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
                         " if gcd(16, V, stride2.logits) < 16 else 1"
                     ),
                 ),
-                ("estimate.part65", "gcd(16, stride2.logits, V) < 16"),
+                ("estimate.part66", "gcd(16, stride2.logits, V) < 16"),
                 (
-                    "estimate.part66",
+                    "estimate.part67",
                     (
-                        "max(min(min(max(estimate.part64, 1) if estimate.part63"
+                        "max(min(min(max(estimate.part65, 1) if estimate.part64"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(max(estimate.part64, 1) if estimate.part65"
+                        " else 1, tile.b), min(min(max(estimate.part65, 1) if estimate.part66"
                         " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.v))"
                     ),
                 ),
-                ("estimate.part67", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part68",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part66, estimate.part67), 1), tile.v)))"
-                    ),
-                ),
+                ("estimate.part68", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
                 (
                     "estimate.part69",
                     (
-                        "cdiv(tile.v, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part66, estimate.part67), 1)))) * estimate.part68"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part67, estimate.part68), 1), tile.v)))"
                     ),
                 ),
                 (
                     "estimate.part70",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part69)"
+                        "cdiv(tile.v, min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part67, estimate.part68), 1)))) * estimate.part69"
                     ),
                 ),
-                ("estimate.part71", "fitted.nest_registers * float(max(estimate.part69, estimate.part68))"),
                 (
-                    "estimate.part72",
+                    "estimate.part71",
                     (
-                        "16.0 + (estimate.part70 + ((1.0 if min(estimate.part37, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part68) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part71) + 1.0"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part70)"
                     ),
                 ),
-                ("estimate.part73", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part72", "fitted.nest_registers * float(max(estimate.part70, estimate.part69))"),
                 (
-                    "estimate.part74",
+                    "estimate.part73",
                     (
-                        "(0.0 + 1.0 * (estimate.part60 + (1.0 * estimate.part58 * 4.0 *"
+                        "16.0 + (estimate.part71 + ((1.0 if min(estimate.part37, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+                    ),
+                ),
+                ("estimate.part74", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part75",
+                    (
+                        "(0.0 + 1.0 * (estimate.part61 + (1.0 * estimate.part58 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part61 / 1.0 + estimate.part62) +"
-                        " fitted.nest_spill_bytes * ((estimate.part72 -"
-                        " min(min(estimate.part72, 255.0), estimate.part73)) * float(config.warps * gpu.warp_size) *"
+                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part63) +"
+                        " fitted.nest_spill_bytes * ((estimate.part73 -"
+                        " min(min(estimate.part73, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part75", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part74 / rate.clock"),
-                ("estimate.part76", "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part76", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part75 / rate.clock"),
+                ("estimate.part77", "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part77",
+                    "estimate.part78",
                     (
-                        "fitted.nest_issue * float(estimate.part68 + estimate.part69 *"
+                        "fitted.nest_issue * float(estimate.part69 + estimate.part70 *"
                         " ((7 if given.top_k or given.top_p else 0) + 1))"
                     ),
                 ),
-                ("estimate.part78", "0.0 + fitted.nest_access * float(cdiv(estimate.part69, estimate.part66)) / 1.0"),
-                ("estimate.part79", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)"),
-                ("estimate.part80", "min(min(estimate.part28, 4) if stride3.histograms == 1 else 1, tile.b)"),
-                (
-                    "estimate.part81",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part68, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 if given.top_k or given.top_p else 0.0"
-                    ),
-                ),
+                ("estimate.part79", "0.0 + fitted.nest_access * float(cdiv(estimate.part70, estimate.part67)) / 1.0"),
+                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)"),
+                ("estimate.part81", "min(min(estimate.part28, 4) if stride3.histograms == 1 else 1, tile.b)"),
                 (
                     "estimate.part82",
                     (
+                        "(fitted.nest_access * float(cdiv(estimate.part69, estimate.part81)) +"
+                        " (0.0 if min(estimate.part81, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part83",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part77 + (estimate.part78 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part68, min(estimate.part37, tile.b))) +"
+                        " (estimate.part78 + (estimate.part79 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part37, tile.b))) +"
                         " (0.0 if min(estimate.part37, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part81) +"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part82) +"
                         " 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part83", "estimate.part76 * estimate.part82 / rate.lanes / rate.clock"),
-                ("estimate.part84", "1.0 * estimate.part58 * 4.0 if given.top_k or given.top_p else 0.0"),
-                (
-                    "estimate.part85",
-                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part59 + estimate.part84), 1.0)",
-                ),
+                ("estimate.part84", "estimate.part77 * estimate.part83 / rate.lanes / rate.clock"),
+                ("estimate.part85", "1.0 * estimate.part58 * 4.0 if given.top_k or given.top_p else 0.0"),
                 (
                     "estimate.part86",
+                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part59 + estimate.part85), 1.0)",
+                ),
+                (
+                    "estimate.part87",
                     (
                         "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part72, 255.0), estimate.part73),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part85), 32.0), 1.0), 1.0)"
+                        " max(min(min(min(rate.registers / min(min(estimate.part73, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part86), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part87", "estimate.part46 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part88", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part89", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part90", "fit(8, next_power_of_2(2048) // gpu.warp_size)"),
+                ("estimate.part88", "estimate.part46 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part89", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part90", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part91", "fit(8, next_power_of_2(2048) // gpu.warp_size)"),
                 (
-                    "estimate.part91",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part90)) / rate.clock",
+                    "estimate.part92",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part91)) / rate.clock",
                 ),
-                ("estimate.part92", "min(B * 2048, B * 10 * 2048)"),
-                ("estimate.part93", "max(1.0, estimate.part10 if stride1.prefix_2 == 1 else 1.0) * 4.0"),
-                ("estimate.part94", "max(1.0, estimate.part10 if stride1.rank_left_2 == 1 else 1.0) * 8.0"),
-                ("estimate.part95", "next_power_of_2(2048) // (estimate.part90 * gpu.warp_size)"),
-                (
-                    "estimate.part96",
-                    (
-                        "max(min(max(estimate.part16, estimate.part18) if given.top_k or given.top_p"
-                        " else 0, estimate.part95), 1)"
-                    ),
-                ),
+                ("estimate.part93", "min(B * 2048, B * 10 * 2048)"),
+                ("estimate.part94", "max(1.0, estimate.part10 if stride1.prefix_2 == 1 else 1.0) * 4.0"),
+                ("estimate.part95", "max(1.0, estimate.part10 if stride1.rank_left_2 == 1 else 1.0) * 8.0"),
+                ("estimate.part96", "next_power_of_2(2048) // (estimate.part91 * gpu.warp_size)"),
                 (
                     "estimate.part97",
-                    "cdiv(1, min(1, cdiv(estimate.part90 * gpu.warp_size * estimate.part96, next_power_of_2(2048))))",
+                    (
+                        "max(min(max(estimate.part16, estimate.part18) if given.top_k or given.top_p"
+                        " else 0, estimate.part96), 1)"
+                    ),
                 ),
                 (
                     "estimate.part98",
-                    "min(estimate.part90 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part96))",
+                    "cdiv(1, min(1, cdiv(estimate.part91 * gpu.warp_size * estimate.part97, next_power_of_2(2048))))",
                 ),
-                ("estimate.part99", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part98)"),
                 (
-                    "estimate.part100",
+                    "estimate.part99",
+                    "min(estimate.part91 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part97))",
+                ),
+                ("estimate.part100", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part99)"),
+                (
+                    "estimate.part101",
                     (
                         "16.0 + (0.0 + ((1.0 if min(estimate.part37, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part97) if given.top_k or given.top_p else 0.0) +"
+                        " float(estimate.part98) if given.top_k or given.top_p else 0.0) +"
                         " ((1.0 if max(estimate.part16, estimate.part18) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part99 * estimate.part97) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part97)"
+                        " float(estimate.part100 * estimate.part98) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part98)"
                         " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part97, estimate.part99 * estimate.part97))) + 1.0"
+                        " float(max(estimate.part98, estimate.part100 * estimate.part98))) + 1.0"
                     ),
                 ),
-                ("estimate.part101", "rate.registers / float(estimate.part90 * gpu.warp_size)"),
+                ("estimate.part102", "rate.registers / float(estimate.part91 * gpu.warp_size)"),
                 (
-                    "estimate.part102",
+                    "estimate.part103",
                     (
                         "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / estimate.part12) if given.top_k or given.top_p else 0.0) * 1.0"
@@ -4816,368 +4279,368 @@ DESCRIPTION = runtime.Description(
                         " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
                         " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part13)"
                         " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part93)"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part94)"
                         " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part94)"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part95)"
                         " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part100 - min(min(estimate.part100, 255.0), estimate.part101)) *"
-                        " float(estimate.part90 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part101 - min(min(estimate.part101, 255.0), estimate.part102)) *"
+                        " float(estimate.part91 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part103", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part90 * gpu.warp_size)"),
-                ("estimate.part104", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part97)"),
-                ("estimate.part105", "min(estimate.part28, 4) if stride1.prefix_2 == 1 else 1"),
-                ("estimate.part106", "min(min(estimate.part28, 2) if stride1.rank_left_2 == 1 else 1, 1)"),
-                ("estimate.part107", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part96))"),
-                (
-                    "estimate.part108",
-                    (
-                        "float(estimate.part97) * (fitted.nest_shuffle * log2(float(estimate.part107)) +"
-                        " (fitted.nest_across_warps if estimate.part98 > estimate.part107 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part104", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part91 * gpu.warp_size)"),
+                ("estimate.part105", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part98)"),
+                ("estimate.part106", "min(estimate.part28, 4) if stride1.prefix_2 == 1 else 1"),
+                ("estimate.part107", "min(min(estimate.part28, 2) if stride1.rank_left_2 == 1 else 1, 1)"),
+                ("estimate.part108", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part97))"),
                 (
                     "estimate.part109",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part97 * (4 + estimate.part34) + estimate.part99 *"
-                        " estimate.part97 * (estimate.part35 + 1) + estimate.part99) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part97, min(estimate.part37, 1))) +"
-                        " (0.0 if min(estimate.part37, 1, cdiv(1, estimate.part90 * gpu.warp_size)) == 0"
-                        " else estimate.part104)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part99 * estimate.part97,"
-                        " max(estimate.part16, estimate.part18))) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part97, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, cdiv(1, estimate.part90 * gpu.warp_size)) == 0"
-                        " else estimate.part104)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part97, min(estimate.part105, 1))) +"
-                        " (0.0 if min(estimate.part105, 1, cdiv(1, estimate.part90 * gpu.warp_size)) == 0"
-                        " else estimate.part104)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part97, estimate.part106)) +"
-                        " (0.0 if min(estimate.part106, cdiv(1, estimate.part90 * gpu.warp_size)) == 0"
-                        " else estimate.part104)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part108 + estimate.part108) + 0.0))"
+                        "float(estimate.part98) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
+                        " (fitted.nest_across_warps if estimate.part99 > estimate.part108 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part110", "estimate.part103 * estimate.part109 / rate.lanes / rate.clock"),
-                ("estimate.part111", "0.0 + (1.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0)"),
-                ("estimate.part112", "1.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0"),
                 (
-                    "estimate.part113",
+                    "estimate.part110",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part98 * (4 + estimate.part34) + estimate.part100 *"
+                        " estimate.part98 * (estimate.part35 + 1) + estimate.part100) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part98, min(estimate.part37, 1))) +"
+                        " (0.0 if min(estimate.part37, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part100 * estimate.part98,"
+                        " max(estimate.part16, estimate.part18))) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part98, min(estimate.part106, 1))) +"
+                        " (0.0 if min(estimate.part106, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part107)) +"
+                        " (0.0 if min(estimate.part107, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part109 + estimate.part109) + 0.0))"
+                    ),
+                ),
+                ("estimate.part111", "estimate.part104 * estimate.part110 / rate.lanes / rate.clock"),
+                ("estimate.part112", "0.0 + (1.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0)"),
+                ("estimate.part113", "1.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part114",
                     (
                         "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part100, 255.0), estimate.part101), rate.threads) /"
-                        " float(estimate.part90 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part111 + (2048.0 * estimate.part10 * 4.0 if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part112), 1.0)), 32.0), 1.0), 1.0)"
+                        " min(min(estimate.part101, 255.0), estimate.part102), rate.threads) /"
+                        " float(estimate.part91 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part112 + (2048.0 * estimate.part10 * 4.0 if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part114", "max(float(estimate.part90) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part115",
-                    (
-                        "16.0 + (estimate.part70 + ((1.0 if min(estimate.part105, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part68) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part71) + 1.0"
-                    ),
-                ),
+                ("estimate.part115", "max(float(estimate.part91) / 4.0, fitted.nest_instruction_latency)"),
                 (
                     "estimate.part116",
                     (
-                        "(0.0 + 1.0 * (estimate.part60 + (1.0 * estimate.part58 * 4.0 *"
+                        "16.0 + (estimate.part71 + ((1.0 if min(estimate.part106, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part117",
+                    (
+                        "(0.0 + 1.0 * (estimate.part61 + (1.0 * estimate.part58 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix_2 == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part61 / 1.0 + estimate.part62) +"
-                        " fitted.nest_spill_bytes * ((estimate.part115 -"
-                        " min(min(estimate.part115, 255.0), estimate.part73)) * float(config.warps * gpu.warp_size) *"
+                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part63) +"
+                        " fitted.nest_spill_bytes * ((estimate.part116 -"
+                        " min(min(estimate.part116, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part117", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part116 / rate.clock"),
+                ("estimate.part118", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part117 / rate.clock"),
                 (
-                    "estimate.part118",
+                    "estimate.part119",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part77 + (estimate.part78 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part68, min(estimate.part105, tile.b))) +"
-                        " (0.0 if min(estimate.part105, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part81) +"
+                        " (estimate.part78 + (estimate.part79 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part106, tile.b))) +"
+                        " (0.0 if min(estimate.part106, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part82) +"
                         " 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part119", "estimate.part76 * estimate.part118 / rate.lanes / rate.clock"),
+                ("estimate.part120", "estimate.part77 * estimate.part119 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part120",
+                    "estimate.part121",
                     (
                         "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part115, 255.0), estimate.part73),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part85), 32.0), 1.0), 1.0)"
+                        " max(min(min(min(rate.registers / min(min(estimate.part116, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part86), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part121", "fit(8, next_power_of_2(1024) // gpu.warp_size)"),
+                ("estimate.part122", "fit(8, next_power_of_2(1024) // gpu.warp_size)"),
                 (
-                    "estimate.part122",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part121)) / rate.clock",
+                    "estimate.part123",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part122)) / rate.clock",
                 ),
-                ("estimate.part123", "min(B * 1024, B * 10 * 2048)"),
+                ("estimate.part124", "min(B * 1024, B * 10 * 2048)"),
                 (
-                    "estimate.part124",
+                    "estimate.part125",
                     (
                         "max(estimate.part16, min(min(1 if gcd(16, estimate.part17, estimate.part14, 1024) < 16"
                         " else gcd(16, estimate.part17, estimate.part14, 1024), 16, 4) if stride1.histograms == 1"
                         " else 1, next_power_of_2(1024)))"
                     ),
                 ),
-                ("estimate.part125", "next_power_of_2(1024) // (estimate.part121 * gpu.warp_size)"),
-                (
-                    "estimate.part126",
-                    "max(min(estimate.part124 if given.top_k or given.top_p else 0, estimate.part125), 1)",
-                ),
+                ("estimate.part126", "next_power_of_2(1024) // (estimate.part122 * gpu.warp_size)"),
                 (
                     "estimate.part127",
-                    "cdiv(1, min(1, cdiv(estimate.part121 * gpu.warp_size * estimate.part126, next_power_of_2(1024))))",
+                    "max(min(estimate.part125 if given.top_k or given.top_p else 0, estimate.part126), 1)",
                 ),
                 (
                     "estimate.part128",
+                    "cdiv(1, min(1, cdiv(estimate.part122 * gpu.warp_size * estimate.part127, next_power_of_2(1024))))",
+                ),
+                (
+                    "estimate.part129",
                     (
                         "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
                         " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
                     ),
                 ),
                 (
-                    "estimate.part129",
-                    "min(estimate.part121 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part126))",
+                    "estimate.part130",
+                    "min(estimate.part122 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part127))",
                 ),
-                ("estimate.part130", "cdiv(cdiv(1024, estimate.part128) * estimate.part128, estimate.part129)"),
+                ("estimate.part131", "cdiv(cdiv(1024, estimate.part129) * estimate.part129, estimate.part130)"),
                 (
-                    "estimate.part131",
+                    "estimate.part132",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part105, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part127) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part124 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part130 * estimate.part127) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) * float(estimate.part127)"
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part106, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part128) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part131 * estimate.part128) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part128)"
                         " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part127, estimate.part130 * estimate.part127))) + 1.0"
+                        " float(max(estimate.part128, estimate.part131 * estimate.part128))) + 1.0"
                     ),
                 ),
-                ("estimate.part132", "rate.registers / float(estimate.part121 * gpu.warp_size)"),
+                ("estimate.part133", "rate.registers / float(estimate.part122 * gpu.warp_size)"),
                 (
-                    "estimate.part133",
+                    "estimate.part134",
                     (
                         "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part93) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " (1.0 + fitted.nest_load_run / estimate.part94) if given.top_k or given.top_p else 0.0) * 1.0"
                         " / 1.0 + (1024.0 * estimate.part10 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part11, 1024.0 if stride1.histograms == 1"
                         " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part94)"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part95)"
                         " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
                         " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part10 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
                         " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part131 - min(min(estimate.part131, 255.0), estimate.part132)) *"
-                        " float(estimate.part121 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part132 - min(min(estimate.part132, 255.0), estimate.part133)) *"
+                        " float(estimate.part122 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part134", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part121 * gpu.warp_size)"),
-                ("estimate.part135", "4 + (1 if given.top_k or given.top_p else 0)"),
-                ("estimate.part136", "(13 if given.top_k or given.top_p else 0) + 1"),
-                ("estimate.part137", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part127)"),
-                ("estimate.part138", "min(estimate.part28, 4) if stride1.prefix_3 == 1 else 1"),
-                ("estimate.part139", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part126))"),
+                ("estimate.part135", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part122 * gpu.warp_size)"),
+                ("estimate.part136", "4 + (1 if given.top_k or given.top_p else 0)"),
+                ("estimate.part137", "(13 if given.top_k or given.top_p else 0) + 1"),
+                ("estimate.part138", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part128)"),
+                ("estimate.part139", "min(estimate.part28, 4) if stride1.prefix_3 == 1 else 1"),
+                ("estimate.part140", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part127))"),
                 (
-                    "estimate.part140",
+                    "estimate.part141",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part127 * estimate.part135 + estimate.part130 *"
-                        " estimate.part127 * estimate.part136 + estimate.part130) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part127, min(estimate.part105, 1))) +"
-                        " (0.0 if min(estimate.part105, 1, cdiv(1, estimate.part121 * gpu.warp_size)) == 0"
-                        " else estimate.part137)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part130 * estimate.part127, estimate.part124)) /"
+                        " (fitted.nest_issue * float(estimate.part128 * estimate.part136 + estimate.part131 *"
+                        " estimate.part128 * estimate.part137 + estimate.part131) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part106, 1))) +"
+                        " (0.0 if min(estimate.part106, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part131 * estimate.part128, estimate.part125)) /"
                         " 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part127, estimate.part106)) +"
-                        " (0.0 if min(estimate.part106, cdiv(1, estimate.part121 * gpu.warp_size)) == 0"
-                        " else estimate.part137)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part127, min(estimate.part138, 1))) +"
-                        " (0.0 if min(estimate.part138, 1, cdiv(1, estimate.part121 * gpu.warp_size)) == 0"
-                        " else estimate.part137)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part127) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part139)) +"
-                        " (fitted.nest_across_warps if estimate.part129 > estimate.part139 else 0.0)) * 1.0) + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part128, estimate.part107)) +"
+                        " (0.0 if min(estimate.part107, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part139, 1))) +"
+                        " (0.0 if min(estimate.part139, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part128) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part140)) +"
+                        " (fitted.nest_across_warps if estimate.part130 > estimate.part140 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part141", "estimate.part134 * estimate.part140 / rate.lanes / rate.clock"),
+                ("estimate.part142", "estimate.part135 * estimate.part141 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part142",
+                    "estimate.part143",
                     (
                         "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part131, 255.0), estimate.part132), rate.threads) /"
-                        " float(estimate.part121 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part111 + (1024.0 * estimate.part10 * 4.0 if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part112), 1.0)), 32.0), 1.0), 1.0)"
+                        " min(min(estimate.part132, 255.0), estimate.part133), rate.threads) /"
+                        " float(estimate.part122 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part112 + (1024.0 * estimate.part10 * 4.0 if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part143", "max(float(estimate.part121) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part144", "max(float(estimate.part122) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part144",
+                    "estimate.part145",
                     "0.0 + estimate.part50 * max(1.0 - estimate.part51 / max(estimate.part50, 1.0), 0.0)",
                 ),
-                ("estimate.part145", "float(split.v * B * 4)"),
+                ("estimate.part146", "float(split.v * B * 4)"),
                 (
-                    "estimate.part146",
-                    "0.0 + estimate.part145 * max(1.0 - estimate.part51 / max(estimate.part145, 1.0), 0.0)",
+                    "estimate.part147",
+                    "0.0 + estimate.part146 * max(1.0 - estimate.part51 / max(estimate.part146, 1.0), 0.0)",
                 ),
-                ("estimate.part147", "tiles(B, tile.b) * tiles(split.v, 1)"),
+                ("estimate.part148", "tiles(B, tile.b) * tiles(split.v, 1)"),
                 (
-                    "estimate.part148",
+                    "estimate.part149",
                     (
                         "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
                         " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
                         " and aligned.logits > 0 and stride2.logits >= 0 else 1"
                     ),
                 ),
-                ("estimate.part149", "cdiv(cdiv(V + (estimate.part148 - 1), tile.v), split.v)"),
-                ("estimate.part150", "0.0 + float(estimate.part149) * estimate.part60"),
-                ("estimate.part151", "max(1 if estimate.part148 > 1 else estimate.part64, 1)"),
-                (
-                    "estimate.part152",
-                    (
-                        "max(min(min(estimate.part151 if estimate.part63"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part151 if estimate.part65"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part148, 16 // bytes_of(T)))"
-                    ),
-                ),
+                ("estimate.part150", "cdiv(cdiv(V + (estimate.part149 - 1), tile.v), split.v)"),
+                ("estimate.part151", "0.0 + float(estimate.part150) * estimate.part61"),
+                ("estimate.part152", "max(1 if estimate.part149 > 1 else estimate.part65, 1)"),
                 (
                     "estimate.part153",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part152, estimate.part67), 1), tile.v)))"
+                        "max(min(min(estimate.part152 if estimate.part64"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.b), min(min(estimate.part152 if estimate.part66"
+                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v), min(estimate.part149, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
                     "estimate.part154",
-                    "float(bytes_of(T)) / 4.0 if estimate.part152 > 1 else fitted.nest_scalar_registers",
+                    (
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part153, estimate.part68), 1), tile.v)))"
+                    ),
                 ),
-                ("estimate.part155", "cdiv(tile.v, max(min(estimate.part152, estimate.part67), 1))"),
                 (
-                    "estimate.part156",
-                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part155)) * estimate.part153",
+                    "estimate.part155",
+                    "float(bytes_of(T)) / 4.0 if estimate.part153 > 1 else fitted.nest_scalar_registers",
                 ),
+                ("estimate.part156", "cdiv(tile.v, max(min(estimate.part153, estimate.part68), 1))"),
                 (
                     "estimate.part157",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part153)) +"
-                        " (0.0 + estimate.part154 * float(estimate.part156) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part156))"
-                    ),
+                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part156)) * estimate.part154",
                 ),
                 (
                     "estimate.part158",
                     (
-                        "(estimate.part150 + 1.0 * (0.0 + 1.0 * estimate.part58 * 4.0 *"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part154)) +"
+                        " (0.0 + estimate.part155 * float(estimate.part157) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part157))"
+                    ),
+                ),
+                (
+                    "estimate.part159",
+                    (
+                        "(estimate.part151 + 1.0 * (0.0 + 1.0 * estimate.part58 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_4 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part157 - min(min(estimate.part157, 255.0), estimate.part73)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part149, 1)))) /"
+                        " ((estimate.part158 - min(min(estimate.part158, 255.0), estimate.part74)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part150, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part159", "float(cdiv(estimate.part147, gpu.sms)) * estimate.part158 / rate.clock"),
-                ("estimate.part160", "float(cdiv(estimate.part147, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part161", "config.stages if max(min(estimate.part152, estimate.part67), 1) > 1 else 1"),
+                ("estimate.part160", "float(cdiv(estimate.part148, gpu.sms)) * estimate.part159 / rate.clock"),
+                ("estimate.part161", "float(cdiv(estimate.part148, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part162", "config.stages if max(min(estimate.part153, estimate.part68), 1) > 1 else 1"),
                 (
-                    "estimate.part162",
+                    "estimate.part163",
                     (
                         "min(1 if gcd(16, stride2.partial_max_4, B) < 16"
                         " else gcd(16, stride2.partial_max_4, B), 16, 4) if stride1.partial_max_4 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part163",
+                    "estimate.part164",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part149) *"
-                        " (fitted.nest_issue * float(estimate.part156 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part156, estimate.part152)) +"
-                        " (fitted.nest_peeled * float(estimate.part156) if estimate.part148 > 1 else 0.0)) / 1.0) +"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part150) *"
+                        " (fitted.nest_issue * float(estimate.part157 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part157, estimate.part153)) +"
+                        " (fitted.nest_peeled * float(estimate.part157) if estimate.part149 > 1 else 0.0)) / 1.0) +"
                         " 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part161 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_staged * 1.0 if estimate.part162 > 1 else 0.0))) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part153, min(estimate.part162, tile.b))) +"
-                        " (0.0 if min(estimate.part162, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part153))) / 1.0) +"
-                        " (0.0 + float(estimate.part153) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part155))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part155) >"
-                        " min(gpu.warp_size, estimate.part155) else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part154, min(estimate.part163, tile.b))) +"
+                        " (0.0 if min(estimate.part163, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part154))) / 1.0) +"
+                        " (0.0 + float(estimate.part154) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part156))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part156) >"
+                        " min(gpu.warp_size, estimate.part156) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part164", "estimate.part160 * estimate.part163 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part165",
-                    (
-                        "max(float(cdiv(estimate.part147, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part157, 255.0), estimate.part73),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part161 - 1) * (0.0 + estimate.part59), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
+                ("estimate.part165", "estimate.part161 * estimate.part164 / rate.lanes / rate.clock"),
                 (
                     "estimate.part166",
                     (
-                        "0.0 + float(estimate.part149) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part161 - 1)))) + 1.0 *"
+                        "max(float(cdiv(estimate.part148, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part158, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part162 - 1) * (0.0 + estimate.part59), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part167",
+                    (
+                        "0.0 + float(estimate.part150) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part162 - 1)))) + 1.0 *"
                         " (0.0 / estimate.part45)"
                     ),
                 ),
-                ("estimate.part167", "float(estimate.part147) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part168", "float(min(B * split.v, split.v * B) * 4)"),
-                ("estimate.part169", "float(B * 4) if given.temperature else 0.0"),
-                (
-                    "estimate.part170",
-                    (
-                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " estimate.part61 / 1.0"
-                    ),
-                ),
+                ("estimate.part168", "float(estimate.part148) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part169", "float(min(B * split.v, split.v * B) * 4)"),
+                ("estimate.part170", "float(B * 4) if given.temperature else 0.0"),
                 (
                     "estimate.part171",
                     (
                         "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part61 / 1.0"
+                        " (max(1.0, estimate.part58 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
+                        " estimate.part62 / 1.0"
                     ),
                 ),
-                ("estimate.part172", "1.0 * float(max(split.v, 1)) * estimate.part58 * 4.0"),
-                ("estimate.part173", "max(1.0, float(max(split.v, 1)) if stride2.partial_max_4 == 1 else 1.0)"),
                 (
-                    "estimate.part174",
+                    "estimate.part172",
+                    (
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part62 / 1.0"
+                    ),
+                ),
+                ("estimate.part173", "1.0 * float(max(split.v, 1)) * estimate.part58 * 4.0"),
+                ("estimate.part174", "max(1.0, float(max(split.v, 1)) if stride2.partial_max_4 == 1 else 1.0)"),
+                (
+                    "estimate.part175",
                     (
                         "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part58 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * estimate.part61 / 1.0"
+                        " if given.temperature else 0.0) * estimate.part62 / 1.0"
                     ),
                 ),
-                ("estimate.part175", "1.0 if min(estimate.part29, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part176", "1.0 if min(estimate.part29, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part176",
+                    "estimate.part177",
                     (
-                        "max(min(estimate.part152, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
+                        "max(min(estimate.part153, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part177",
+                    "estimate.part178",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part176,"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part177,"
                         " next_power_of_2(split.v))))"
                     ),
                 ),
-                ("estimate.part178", "1.0 if min(estimate.part138, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part179", "1.0 if min(estimate.part139, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part179",
+                    "estimate.part180",
                     (
                         "min(min(1 if gcd(16, stride1.partial_max_4, split.v) < 16"
                         " else gcd(16, stride1.partial_max_4, split.v), 16, 4) if stride2.partial_max_4 == 1"
@@ -5185,316 +4648,316 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part180",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part176))",
+                    "estimate.part181",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part177))",
                 ),
-                ("estimate.part181", "cdiv(next_power_of_2(split.v), estimate.part180) * estimate.part177"),
-                ("estimate.part182", "min(estimate.part28, 4) if stride1.temperature == 1 else 1"),
-                ("estimate.part183", "1.0 if min(estimate.part182, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part184", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part176))"),
-                ("estimate.part185", "float(cdiv(tile.v, estimate.part184) * estimate.part177)"),
-                (
-                    "estimate.part186",
-                    (
-                        "16.0 + (0.0 + (estimate.part175 * float(estimate.part177) if given.top_k else 0.0) +"
-                        " (estimate.part178 * float(estimate.part177) if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 if max(estimate.part179, min(estimate.part162, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part181) +"
-                        " (estimate.part183 * float(estimate.part177) if given.temperature else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part177, estimate.part181))) +"
-                        " (0.0 + estimate.part154 * estimate.part185 + estimate.part185 + fitted.nest_registers *"
-                        " estimate.part185)"
-                    ),
-                ),
+                ("estimate.part182", "cdiv(next_power_of_2(split.v), estimate.part181) * estimate.part178"),
+                ("estimate.part183", "min(min(estimate.part28, 4) if stride1.temperature == 1 else 1, tile.b)"),
+                ("estimate.part184", "1.0 if estimate.part183 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part185", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part177))"),
+                ("estimate.part186", "float(cdiv(tile.v, estimate.part185) * estimate.part178)"),
                 (
                     "estimate.part187",
                     (
-                        "(estimate.part150 + 1.0 * (0.0 + estimate.part170 + estimate.part171 + estimate.part172 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part173, estimate.part58 *"
+                        "16.0 + (0.0 + (estimate.part176 * float(estimate.part178) if given.top_k else 0.0) +"
+                        " (estimate.part179 * float(estimate.part178) if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 if max(estimate.part180, min(estimate.part163, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part182) +"
+                        " (estimate.part184 * float(estimate.part178) if given.temperature else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part178, estimate.part182))) +"
+                        " (0.0 + estimate.part155 * estimate.part186 + estimate.part186 + fitted.nest_registers *"
+                        " estimate.part186)"
+                    ),
+                ),
+                (
+                    "estimate.part188",
+                    (
+                        "(estimate.part151 + 1.0 * (0.0 + estimate.part171 + estimate.part172 + estimate.part173 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part174, estimate.part58 *"
                         " (float(max(split.v, 1)) if estimate.part58 >= float(stride2.partial_max_4) else 1.0)"
                         " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part168 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part174 + 1.0 * estimate.part58 * 4.0 *"
+                        " (fitted.nest_l1_hit if estimate.part169 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part175 + 1.0 * estimate.part58 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_sum_3 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part186 - min(min(estimate.part186, 255.0), estimate.part73)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part149, 1)))) /"
+                        " ((estimate.part187 - min(min(estimate.part187, 255.0), estimate.part74)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part150, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part188", "float(cdiv(estimate.part147, gpu.sms)) * estimate.part187 / rate.clock"),
-                ("estimate.part189", "config.stages if estimate.part176 > 1 else 1"),
-                ("estimate.part190", "min(estimate.part29, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part191", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part177)"),
-                ("estimate.part192", "min(estimate.part138, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part193", "min(estimate.part182, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part189", "float(cdiv(estimate.part148, gpu.sms)) * estimate.part188 / rate.clock"),
+                ("estimate.part190", "config.stages if estimate.part177 > 1 else 1"),
+                ("estimate.part191", "min(estimate.part29, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part192", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part178)"),
+                ("estimate.part193", "min(estimate.part139, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part194", "min(estimate.part183, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part194",
+                    "estimate.part195",
                     (
                         "min(1 if gcd(16, stride2.partial_sum_3, B) < 16"
                         " else gcd(16, stride2.partial_sum_3, B), 16, 4) if stride1.partial_sum_3 == 1 else 1"
                     ),
                 ),
-                ("estimate.part195", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part176))"),
+                ("estimate.part196", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part177))"),
                 (
-                    "estimate.part196",
+                    "estimate.part197",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part149) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part184) * estimate.part177 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part150) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part185) * estimate.part178 *"
                         " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part184) * estimate.part177,"
-                        " estimate.part152)) + (fitted.nest_peeled * estimate.part185 if estimate.part148 > 1"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part185) * estimate.part178,"
+                        " estimate.part153)) + (fitted.nest_peeled * estimate.part186 if estimate.part149 > 1"
                         " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part189 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part177 * (7 + (4 if given.top_k else 0)) +"
-                        " estimate.part181 * 3) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part177, min(estimate.part29, tile.b))) +"
-                        " (0.0 if estimate.part190 else estimate.part191)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part177, min(estimate.part138, tile.b))) +"
-                        " (0.0 if estimate.part192 else estimate.part191)) / 1.0 if given.top_k or given.top_p"
+                        " (fitted.nest_staged * 1.0 if estimate.part190 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part178 * (7 + (4 if given.top_k else 0)) +"
+                        " estimate.part182 * 3) + (0.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part178, min(estimate.part29, tile.b))) +"
+                        " (0.0 if estimate.part191 else estimate.part192)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part139, tile.b))) +"
+                        " (0.0 if estimate.part193 else estimate.part192)) / 1.0 if given.top_k or given.top_p"
                         " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part181, max(estimate.part179, min(estimate.part162, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part179, min(estimate.part162, tile.b)),"
+                        " float(cdiv(estimate.part182, max(estimate.part180, min(estimate.part163, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part180, min(estimate.part163, tile.b)),"
                         " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part181))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part177, min(estimate.part182, tile.b))) +"
-                        " (0.0 if estimate.part193 else estimate.part191)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part177, min(estimate.part194, tile.b))) +"
-                        " (0.0 if min(estimate.part194, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part191)) / 1.0) +"
-                        " (0.0 + float(estimate.part177) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part176)))) +"
-                        " (fitted.nest_across_warps if estimate.part184 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part176)) else 0.0)) * 1.0 +"
-                        " float(estimate.part177) * (fitted.nest_shuffle * log2(float(estimate.part195)) +"
-                        " (fitted.nest_across_warps if estimate.part180 > estimate.part195 else 0.0)) * 1.0) + 0.0))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part182))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part178, estimate.part183)) +"
+                        " (0.0 if estimate.part194 else estimate.part192)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part195, tile.b))) +"
+                        " (0.0 if min(estimate.part195, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part192)) / 1.0) +"
+                        " (0.0 + float(estimate.part178) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part177)))) +"
+                        " (fitted.nest_across_warps if estimate.part185 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part177)) else 0.0)) * 1.0 +"
+                        " float(estimate.part178) * (fitted.nest_shuffle * log2(float(estimate.part196)) +"
+                        " (fitted.nest_across_warps if estimate.part181 > estimate.part196 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part197", "estimate.part160 * estimate.part196 / rate.lanes / rate.clock"),
-                ("estimate.part198", "1.0 * estimate.part58 * 4.0 if given.top_k else 0.0"),
-                ("estimate.part199", "1.0 * estimate.part58 * 4.0 if given.temperature else 0.0"),
+                ("estimate.part198", "estimate.part161 * estimate.part197 / rate.lanes / rate.clock"),
+                ("estimate.part199", "1.0 * estimate.part58 * 4.0 if given.top_k else 0.0"),
+                ("estimate.part200", "1.0 * estimate.part58 * 4.0 if given.temperature else 0.0"),
                 (
-                    "estimate.part200",
+                    "estimate.part201",
                     (
-                        "max(float(cdiv(estimate.part147, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part186, 255.0), estimate.part73),"
+                        "max(float(cdiv(estimate.part148, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part187, 255.0), estimate.part74),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part189 - 1) * (0.0 + estimate.part59), 0.0 *"
-                        " (0.0 + estimate.part198 + estimate.part84 + estimate.part172 + estimate.part199)), 1.0)),"
+                        " max(max(float(estimate.part190 - 1) * (0.0 + estimate.part59), 0.0 *"
+                        " (0.0 + estimate.part199 + estimate.part85 + estimate.part173 + estimate.part200)), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part201",
+                    "estimate.part202",
                     (
-                        "0.0 + float(estimate.part149) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part189 - 1)))) + 1.0 *"
+                        "0.0 + float(estimate.part150) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part190 - 1)))) + 1.0 *"
                         " (1.0 / estimate.part45)"
                     ),
                 ),
-                ("estimate.part202", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part203", "fit(8, next_power_of_2(split.v) * estimate.part202 // 512)"),
+                ("estimate.part203", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part204", "fit(8, next_power_of_2(split.v) * estimate.part203 // 512)"),
                 (
-                    "estimate.part204",
+                    "estimate.part205",
                     (
-                        "estimate.part168 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part168, 1.0), 0.0)"
+                        "estimate.part169 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part169, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part205", "float(cdiv(tiles(B, estimate.part202), gpu.sms))"),
-                ("estimate.part206", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part202))"),
-                ("estimate.part207", "1.0 * estimate.part206 * float(max(split.v, 1)) * 4.0"),
-                (
-                    "estimate.part208",
-                    (
-                        "max(min(max(estimate.part179, min(estimate.part162, estimate.part202)),"
-                        " next_power_of_2(split.v) * estimate.part202 // (estimate.part203 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part206", "float(cdiv(tiles(B, estimate.part203), gpu.sms))"),
+                ("estimate.part207", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part203))"),
+                ("estimate.part208", "1.0 * estimate.part207 * float(max(split.v, 1)) * 4.0"),
                 (
                     "estimate.part209",
                     (
-                        "cdiv(estimate.part202, min(estimate.part203 * gpu.warp_size,"
-                        " cdiv(estimate.part202, estimate.part208)))"
+                        "max(min(max(estimate.part180, min(estimate.part163, estimate.part203)),"
+                        " next_power_of_2(split.v) * estimate.part203 // (estimate.part204 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part210",
                     (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part203 * gpu.warp_size * estimate.part208,"
-                        " estimate.part202))"
+                        "cdiv(estimate.part203, min(estimate.part204 * gpu.warp_size,"
+                        " cdiv(estimate.part203, estimate.part209)))"
                     ),
                 ),
-                ("estimate.part211", "estimate.part209 * cdiv(next_power_of_2(split.v), estimate.part210)"),
                 (
-                    "estimate.part212",
+                    "estimate.part211",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_3, split.v), 16, 4) if stride2.partial_sum_3 == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part194, estimate.part202))"
+                        "min(next_power_of_2(split.v), cdiv(estimate.part204 * gpu.warp_size * estimate.part209,"
+                        " estimate.part203))"
                     ),
                 ),
+                ("estimate.part212", "estimate.part210 * cdiv(next_power_of_2(split.v), estimate.part211)"),
                 (
                     "estimate.part213",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part179, min(estimate.part162, estimate.part202)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part211) +"
-                        " (1.0 if estimate.part212 > 1 else fitted.nest_scalar_registers) * float(estimate.part211) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part211, estimate.part209))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum_3, split.v), 16, 4) if stride2.partial_sum_3 == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part195, estimate.part203))"
                     ),
                 ),
                 (
                     "estimate.part214",
-                    "min(min(estimate.part213, 255.0), rate.registers / float(estimate.part203 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part180, min(estimate.part163, estimate.part203)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part212) +"
+                        " (1.0 if estimate.part213 > 1 else fitted.nest_scalar_registers) * float(estimate.part212) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part212, estimate.part210))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part215",
+                    "min(min(estimate.part214, 255.0), rate.registers / float(estimate.part204 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part216",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part207 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part173, estimate.part206 *"
-                        " (float(max(split.v, 1)) if estimate.part206 >= float(stride2.partial_max_4) else 1.0)"
-                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part207 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part208 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part174, estimate.part207 *"
+                        " (float(max(split.v, 1)) if estimate.part207 >= float(stride2.partial_max_4) else 1.0)"
+                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part208 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part206 *"
-                        " (float(max(split.v, 1)) if estimate.part206 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part206 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part206 if stride1.greatest_2 == 1"
-                        " else 1.0) * 4.0)) + (1.0 * estimate.part206 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part206 if stride1.row_sum_2 == 1"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part207 *"
+                        " (float(max(split.v, 1)) if estimate.part207 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part207 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part207 if stride1.greatest_2 == 1"
+                        " else 1.0) * 4.0)) + (1.0 * estimate.part207 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part207 if stride1.row_sum_2 == 1"
                         " else 1.0) * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part213 - estimate.part214) * float(estimate.part203 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part214 - estimate.part215) * float(estimate.part204 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part216", "min(estimate.part28, 4) if stride1.greatest_2 == 1 else 1"),
-                ("estimate.part217", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part209)"),
-                ("estimate.part218", "min(estimate.part28, 4) if stride1.row_sum_2 == 1 else 1"),
-                (
-                    "estimate.part219",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part208, estimate.part202))",
-                ),
+                ("estimate.part217", "min(estimate.part28, 4) if stride1.greatest_2 == 1 else 1"),
+                ("estimate.part218", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part210)"),
+                ("estimate.part219", "min(estimate.part28, 4) if stride1.row_sum_2 == 1 else 1"),
                 (
                     "estimate.part220",
-                    (
-                        "float(estimate.part209) * (fitted.nest_shuffle * log2(float(estimate.part219)) +"
-                        " (fitted.nest_across_warps if estimate.part210 > estimate.part219 else 0.0)) * 1.0"
-                    ),
+                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part209, estimate.part203))",
                 ),
                 (
                     "estimate.part221",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part211 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part211,"
-                        " max(estimate.part179, min(estimate.part162, estimate.part202)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part211, estimate.part212)) +"
-                        " (0.0 if min(estimate.part212, cdiv(estimate.part202 * next_power_of_2(split.v),"
-                        " estimate.part203 * gpu.warp_size)) == estimate.part208"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part211))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part209, min(estimate.part216, estimate.part202)))"
-                        " + (0.0 if min(estimate.part216, estimate.part202,"
-                        " cdiv(estimate.part202, estimate.part203 * gpu.warp_size)) == estimate.part208"
-                        " else estimate.part217)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part209,"
-                        " min(estimate.part218, estimate.part202))) +"
-                        " (0.0 if min(estimate.part218, estimate.part202,"
-                        " cdiv(estimate.part202, estimate.part203 * gpu.warp_size)) == estimate.part208"
-                        " else estimate.part217)) / 1.0 if given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part220 + estimate.part220) + 0.0))"
+                        "float(estimate.part210) * (fitted.nest_shuffle * log2(float(estimate.part220)) +"
+                        " (fitted.nest_across_warps if estimate.part211 > estimate.part220 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part222",
                     (
-                        "float(cdiv(tiles(B, estimate.part202), gpu.sms) * estimate.part203 * gpu.warp_size) *"
-                        " estimate.part221 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part212 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part212,"
+                        " max(estimate.part180, min(estimate.part163, estimate.part203)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part212, estimate.part213)) +"
+                        " (0.0 if min(estimate.part213, cdiv(estimate.part203 * next_power_of_2(split.v),"
+                        " estimate.part204 * gpu.warp_size)) == estimate.part209"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part212))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part210, min(estimate.part217, estimate.part203)))"
+                        " + (0.0 if min(estimate.part217, estimate.part203,"
+                        " cdiv(estimate.part203, estimate.part204 * gpu.warp_size)) == estimate.part209"
+                        " else estimate.part218)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part210,"
+                        " min(estimate.part219, estimate.part203))) +"
+                        " (0.0 if min(estimate.part219, estimate.part203,"
+                        " cdiv(estimate.part203, estimate.part204 * gpu.warp_size)) == estimate.part209"
+                        " else estimate.part218)) / 1.0 if given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part221 + estimate.part221) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part223",
                     (
-                        "max(estimate.part205 / max(min(min(min(rate.registers / estimate.part214, rate.threads) /"
-                        " float(estimate.part203 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part207 + estimate.part207), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(tiles(B, estimate.part203), gpu.sms) * estimate.part204 * gpu.warp_size) *"
+                        " estimate.part222 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part224", "float(tiles(B, estimate.part202)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part225", "float(B * 4) if given.top_p else 0.0"),
-                ("estimate.part226", "max(1.0, estimate.part10 if stride3.histograms_2 == 1 else 1.0)"),
-                ("estimate.part227", "max(1.0, estimate.part10 if stride1.prefix_4 == 1 else 1.0) * 4.0"),
-                ("estimate.part228", "max(1.0, estimate.part10 if stride1.rank_left_3 == 1 else 1.0) * 8.0"),
-                ("estimate.part229", "stride2.histograms_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part230", "stride1.histograms_2 if given.top_k or given.top_p else 0"),
                 (
-                    "estimate.part231",
+                    "estimate.part224",
                     (
-                        "min(min(1 if gcd(16, estimate.part229, estimate.part230, B) < 16"
-                        " else gcd(16, estimate.part229, estimate.part230, B), 16, 2)"
+                        "max(estimate.part206 / max(min(min(min(rate.registers / estimate.part215, rate.threads) /"
+                        " float(estimate.part204 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part208 + estimate.part208), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part225", "float(tiles(B, estimate.part203)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part226", "float(B * 4) if given.top_p else 0.0"),
+                ("estimate.part227", "max(1.0, estimate.part10 if stride3.histograms_2 == 1 else 1.0)"),
+                ("estimate.part228", "max(1.0, estimate.part10 if stride1.prefix_4 == 1 else 1.0) * 4.0"),
+                ("estimate.part229", "max(1.0, estimate.part10 if stride1.rank_left_3 == 1 else 1.0) * 8.0"),
+                ("estimate.part230", "stride2.histograms_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part231", "stride1.histograms_2 if given.top_k or given.top_p else 0"),
+                (
+                    "estimate.part232",
+                    (
+                        "min(min(1 if gcd(16, estimate.part230, estimate.part231, B) < 16"
+                        " else gcd(16, estimate.part230, estimate.part231, B), 16, 2)"
                         " if stride3.histograms_2 == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part232", "stride3.histograms_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part233", "stride3.histograms_2 if given.top_k or given.top_p else 0"),
                 (
-                    "estimate.part233",
+                    "estimate.part234",
                     (
-                        "min(min(1 if gcd(16, estimate.part232, estimate.part229, 2048) < 16"
-                        " else gcd(16, estimate.part232, estimate.part229, 2048), 16, 2)"
+                        "min(min(1 if gcd(16, estimate.part233, estimate.part230, 2048) < 16"
+                        " else gcd(16, estimate.part233, estimate.part230, 2048), 16, 2)"
                         " if stride1.histograms_2 == 1 else 1, next_power_of_2(2048))"
                     ),
                 ),
                 (
-                    "estimate.part234",
+                    "estimate.part235",
                     (
-                        "max(estimate.part231, min(min(1 if gcd(16, estimate.part232, estimate.part230, 8) < 16"
-                        " else gcd(16, estimate.part232, estimate.part230, 8), 16, 2)"
-                        " if stride2.histograms_2 == 1 else 1, next_power_of_2(8)), estimate.part233)"
+                        "max(estimate.part232, min(min(1 if gcd(16, estimate.part233, estimate.part231, 8) < 16"
+                        " else gcd(16, estimate.part233, estimate.part231, 8), 16, 2)"
+                        " if stride2.histograms_2 == 1 else 1, next_power_of_2(8)), estimate.part234)"
                     ),
                 ),
                 (
-                    "estimate.part235",
-                    "max(min(estimate.part234 if given.top_k or given.top_p else 0, estimate.part21), 1)",
-                ),
-                (
                     "estimate.part236",
-                    "min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part235))",
+                    "max(min(estimate.part235 if given.top_k or given.top_p else 0, estimate.part21), 1)",
                 ),
-                ("estimate.part237", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part236)"),
                 (
-                    "estimate.part238",
+                    "estimate.part237",
+                    "min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part236))",
+                ),
+                ("estimate.part238", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part237)"),
+                (
+                    "estimate.part239",
                     (
-                        "min(next_power_of_2(8), cdiv(estimate.part1 * gpu.warp_size * estimate.part235,"
+                        "min(next_power_of_2(8), cdiv(estimate.part1 * gpu.warp_size * estimate.part236,"
                         " next_power_of_2(2048)))"
                     ),
                 ),
                 (
-                    "estimate.part239",
+                    "estimate.part240",
                     (
-                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part235, next_power_of_2(8) *"
+                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part236, next_power_of_2(8) *"
                         " next_power_of_2(2048))))"
                     ),
                 ),
                 (
-                    "estimate.part240",
-                    "estimate.part237 * cdiv(next_power_of_2(8), estimate.part238) * estimate.part239",
+                    "estimate.part241",
+                    "estimate.part238 * cdiv(next_power_of_2(8), estimate.part239) * estimate.part240",
                 ),
-                ("estimate.part241", "min(estimate.part28, 4) if stride1.top_p == 1 else 1"),
-                (
-                    "estimate.part242",
-                    (
-                        "16.0 + (0.0 + ((2.0 if estimate.part234 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part240) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part241, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part239) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part218, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part239) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part240, estimate.part239))) + 1.0"
-                    ),
-                ),
+                ("estimate.part242", "min(estimate.part28, 4) if stride1.top_p == 1 else 1"),
                 (
                     "estimate.part243",
                     (
+                        "16.0 + (0.0 + ((2.0 if estimate.part235 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part241) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part242, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part240) if given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part219, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part240) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part241, estimate.part240))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part244",
+                    (
                         "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part226, 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part227, 8.0 *"
                         " (estimate.part10 if 8.0 >= float(stride3.histograms_2) else 1.0)"
                         " if stride2.histograms_2 == 1 else 1.0), 2048.0 *"
                         " (8.0 if 2048.0 >= float(stride2.histograms_2) else 1.0) if stride1.histograms_2 == 1"
@@ -5504,73 +4967,73 @@ DESCRIPTION = runtime.Description(
                         " 1.0 / 1.0 + (1.0 * estimate.part10 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.row_sum_2 == 1 else 1.0)"
                         " * 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part227)"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part228)"
                         " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part228)"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part229)"
                         " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part242 - min(min(estimate.part242, 255.0), estimate.part31)) *"
+                        " ((estimate.part243 - min(min(estimate.part243, 255.0), estimate.part31)) *"
                         " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part244", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part239)"),
-                ("estimate.part245", "min(estimate.part28, 4) if stride1.prefix_4 == 1 else 1"),
-                ("estimate.part246", "min(min(estimate.part28, 2) if stride1.rank_left_3 == 1 else 1, 1)"),
-                ("estimate.part247", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part235))"),
-                (
-                    "estimate.part248",
-                    (
-                        "float(estimate.part239) * (fitted.nest_shuffle * log2(float(estimate.part247)) +"
-                        " (fitted.nest_across_warps if estimate.part236 > estimate.part247 else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part245", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part240)"),
+                ("estimate.part246", "min(estimate.part28, 4) if stride1.prefix_4 == 1 else 1"),
+                ("estimate.part247", "min(min(estimate.part28, 2) if stride1.rank_left_3 == 1 else 1, 1)"),
+                ("estimate.part248", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part236))"),
                 (
                     "estimate.part249",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part235, next_power_of_2(2048)))",
+                    (
+                        "float(estimate.part240) * (fitted.nest_shuffle * log2(float(estimate.part248)) +"
+                        " (fitted.nest_across_warps if estimate.part237 > estimate.part248 else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part250",
+                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part236, next_power_of_2(2048)))",
+                ),
+                (
+                    "estimate.part251",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part239 *"
-                        " (5 + (18 if given.top_k or given.top_p else 0)) + estimate.part237 * estimate.part239 *"
-                        " estimate.part35 + estimate.part237 + estimate.part240 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part240, estimate.part234)) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part240 *"
+                        " (5 + (18 if given.top_k or given.top_p else 0)) + estimate.part238 * estimate.part240 *"
+                        " estimate.part35 + estimate.part238 + estimate.part241 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part241, estimate.part235)) / 1.0"
                         " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part239, min(estimate.part241, 1))) +"
-                        " (0.0 if min(estimate.part241, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part244)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part239, min(estimate.part218, 1))) +"
-                        " (0.0 if min(estimate.part218, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part244)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part239, min(estimate.part245, 1))) +"
-                        " (0.0 if min(estimate.part245, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part244)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part239, estimate.part246)) +"
-                        " (0.0 if min(estimate.part246, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part244)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part248 + float(estimate.part237 * estimate.part239) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part249)) +"
-                        " (fitted.nest_across_warps if estimate.part238 > estimate.part249 else 0.0)) * 1.0 +"
-                        " estimate.part248) + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part242, 1))) +"
+                        " (0.0 if min(estimate.part242, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part245)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part219, 1))) +"
+                        " (0.0 if min(estimate.part219, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part245)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part246, 1))) +"
+                        " (0.0 if min(estimate.part246, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part245)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, estimate.part247)) +"
+                        " (0.0 if min(estimate.part247, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part245)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part249 + float(estimate.part238 * estimate.part240) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part250)) +"
+                        " (fitted.nest_across_warps if estimate.part239 > estimate.part250 else 0.0)) * 1.0 +"
+                        " estimate.part249) + 0.0))"
                     ),
                 ),
-                ("estimate.part251", "estimate.part33 * estimate.part250 / rate.lanes / rate.clock"),
-                ("estimate.part252", "1.0 * estimate.part10 * 4.0 if given.top_p else 0.0"),
-                (
-                    "estimate.part253",
-                    (
-                        "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part242, 255.0), estimate.part31), rate.threads) /"
-                        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part252 + estimate.part252), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
+                ("estimate.part252", "estimate.part33 * estimate.part251 / rate.lanes / rate.clock"),
+                ("estimate.part253", "1.0 * estimate.part10 * 4.0 if given.top_p else 0.0"),
                 (
                     "estimate.part254",
                     (
+                        "max(estimate.part9 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part243, 255.0), estimate.part31), rate.threads) /"
+                        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part253 + estimate.part253), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part255",
+                    (
                         "fitted.nest_dram * (0.0 + estimate.part50 + estimate.part4 + estimate.part53 +"
-                        " estimate.part52 + estimate.part169 + estimate.part225 +"
+                        " estimate.part52 + estimate.part170 + estimate.part226 +"
                         " (estimate.part52 if given.top_p else 0.0) + estimate.part53 +"
                         " (0.0 + (float(estimate.part54 * 8) *"
                         " max(1.0 - estimate.part51 / max(float(estimate.part54 * 8), 1.0), 0.0) if given.top_k"
@@ -5578,622 +5041,601 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part255",
+                    "estimate.part256",
                     (
-                        "estimate.part60 + estimate.part170 + estimate.part171 + 1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.greatest_2 == 1 else 1.0)"
-                        " * 4.0)) * estimate.part61 / 1.0 + estimate.part174 +"
-                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " estimate.part61 / 1.0 + (1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.row_sum_2 == 1 else 1.0)"
-                        " * 4.0)) if given.top_p else 0.0) * estimate.part61 / 1.0"
+                        "1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.greatest_2 == 1 else 1.0) * 4.0)) * estimate.part62 /"
+                        " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part256",
+                    "estimate.part257",
+                    (
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
+                        " estimate.part62 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part258",
+                    (
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p"
+                        " else 0.0) * estimate.part62 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part259",
+                    (
+                        "estimate.part61 + estimate.part171 + estimate.part172 + estimate.part256 + estimate.part175 +"
+                        " estimate.part257 + estimate.part258"
+                    ),
+                ),
+                (
+                    "estimate.part260",
                     (
                         "1.0 * estimate.part58 * 8.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part58 if stride3.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k"
                         " or given.top_p else 0.0"
                     ),
                 ),
-                (
-                    "estimate.part257",
-                    (
-                        "estimate.part70 + (estimate.part175 * float(estimate.part68) if given.top_k else 0.0) +"
-                        " (estimate.part178 * float(estimate.part68) if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 if min(estimate.part216, tile.b) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + (estimate.part183 * float(estimate.part68)"
-                        " if given.temperature else 0.0) +"
-                        " ((1.0 if min(estimate.part241, tile.b) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part218, tile.b) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) if given.top_p else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part258",
-                    (
-                        "16.0 + (estimate.part257 + ((1.0 if min(estimate.part245, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part68) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part71) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part259",
-                    (
-                        "(0.0 + 1.0 * (estimate.part255 +"
-                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part61 / 1.0 + estimate.part256) +"
-                        " fitted.nest_spill_bytes * ((estimate.part258 -"
-                        " min(min(estimate.part258, 255.0), estimate.part73)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part260", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part259 / rate.clock"),
-                (
-                    "estimate.part261",
-                    (
-                        "fitted.nest_issue * float(estimate.part68 *"
-                        " (14 + (4 if (given.top_k or given.top_p) and given.top_k else 0)) + estimate.part69 *"
-                        " ((34 if given.top_k or given.top_p else 0) +"
-                        " (1 if (given.top_k or given.top_p) and given.top_k else 0) + 2 +"
-                        " (8 if (given.top_k or given.top_p) and given.temperature else 0)))"
-                    ),
-                ),
-                (
-                    "estimate.part262",
-                    (
-                        "estimate.part78 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part68, min(estimate.part29, tile.b))) +"
-                        " (0.0 if estimate.part190 else estimate.part79)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part68, min(estimate.part138, tile.b))) +"
-                        " (0.0 if estimate.part192 else estimate.part79)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part68, min(estimate.part216, tile.b))) +"
-                        " (0.0 if min(estimate.part216, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part68, min(estimate.part182, tile.b))) +"
-                        " (0.0 if estimate.part193 else estimate.part79)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part68, min(estimate.part241, tile.b))) +"
-                        " (0.0 if min(estimate.part241, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part68, min(estimate.part218, tile.b))) +"
-                        " (0.0 if min(estimate.part218, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 if given.top_p else 0.0)"
-                    ),
-                ),
-                ("estimate.part263", "min(min(estimate.part28, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
+                ("estimate.part261", "1.0 if min(estimate.part217, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part262", "1.0 if min(estimate.part242, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part263", "1.0 if min(estimate.part219, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
                     "estimate.part264",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part68, estimate.part263)) +"
-                        " (0.0 if min(estimate.part263, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 if given.top_k or given.top_p else 0.0"
+                        "estimate.part71 + (estimate.part176 * float(estimate.part69) if given.top_k else 0.0) +"
+                        " (estimate.part179 * float(estimate.part69) if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part261 * float(estimate.part69) +"
+                        " (estimate.part184 * float(estimate.part69) if given.temperature else 0.0) +"
+                        " (estimate.part262 * float(estimate.part69) if given.top_p else 0.0) +"
+                        " (estimate.part263 * float(estimate.part69) if given.top_p else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part265",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part261 + (estimate.part262 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part68, min(estimate.part245, tile.b))) +"
-                        " (0.0 if min(estimate.part245, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part264) +"
-                        " 0.0 + 0.0))"
+                        "16.0 + (estimate.part264 + ((1.0 if min(estimate.part246, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
                     ),
                 ),
-                ("estimate.part266", "estimate.part76 * estimate.part265 / rate.lanes / rate.clock"),
-                ("estimate.part267", "1.0 * estimate.part58 * 4.0 if given.top_p else 0.0"),
+                (
+                    "estimate.part266",
+                    (
+                        "(0.0 + 1.0 * (estimate.part259 +"
+                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part260) +"
+                        " fitted.nest_spill_bytes * ((estimate.part265 -"
+                        " min(min(estimate.part265, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part267", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part266 / rate.clock"),
                 (
                     "estimate.part268",
                     (
-                        "float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part59 + estimate.part198 + estimate.part84 + 1.0 * estimate.part58 * 4.0 +"
-                        " estimate.part199 + estimate.part267 + estimate.part267 + estimate.part84), 1.0)"
+                        "fitted.nest_issue * float(estimate.part69 *"
+                        " (14 + (4 if (given.top_k or given.top_p) and given.top_k else 0)) + estimate.part70 *"
+                        " ((34 if given.top_k or given.top_p else 0) +"
+                        " (1 if (given.top_k or given.top_p) and given.top_k else 0) + 2 +"
+                        " (8 if (given.top_k or given.top_p) and given.temperature else 0)))"
                     ),
                 ),
-                (
-                    "estimate.part269",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part258, 255.0), estimate.part73),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part268), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part270", "max(1.0, estimate.part10 if stride1.prefix_5 == 1 else 1.0) * 4.0"),
-                ("estimate.part271", "max(1.0, estimate.part10 if stride1.rank_left_4 == 1 else 1.0) * 8.0"),
+                ("estimate.part269", "min(estimate.part217, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part270", "min(estimate.part242, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part271", "min(estimate.part219, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
                     "estimate.part272",
                     (
-                        "max(min(max(estimate.part231, estimate.part233) if given.top_k or given.top_p"
-                        " else 0, estimate.part95), 1)"
+                        "estimate.part79 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part69, min(estimate.part29, tile.b))) +"
+                        " (0.0 if estimate.part191 else estimate.part80)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part139, tile.b))) +"
+                        " (0.0 if estimate.part193 else estimate.part80)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part69, min(estimate.part217, tile.b))) +"
+                        " (0.0 if estimate.part269 else estimate.part80)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, estimate.part183)) +"
+                        " (0.0 if estimate.part194 else estimate.part80)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part242, tile.b))) +"
+                        " (0.0 if estimate.part270 else estimate.part80)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part219, tile.b))) +"
+                        " (0.0 if estimate.part271 else estimate.part80)) / 1.0 if given.top_p else 0.0)"
                     ),
                 ),
-                (
-                    "estimate.part273",
-                    "cdiv(1, min(1, cdiv(estimate.part90 * gpu.warp_size * estimate.part272, next_power_of_2(2048))))",
-                ),
+                ("estimate.part273", "min(min(estimate.part28, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
                 (
                     "estimate.part274",
-                    "min(estimate.part90 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part272))",
-                ),
-                ("estimate.part275", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part274)"),
-                (
-                    "estimate.part276",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part245, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part273) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if max(estimate.part231, estimate.part233) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part275 * estimate.part273) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part246 > 1 else fitted.nest_scalar_registers) * float(estimate.part273)"
-                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part273, estimate.part275 * estimate.part273))) + 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part69, estimate.part273)) +"
+                        " (0.0 if min(estimate.part273, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part277",
+                    "estimate.part275",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part227) if given.top_k or given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (2048.0 * estimate.part10 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part226, 2048.0"
-                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part228)"
-                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part270)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part271)"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part276 - min(min(estimate.part276, 255.0), estimate.part101)) *"
-                        " float(estimate.part90 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (estimate.part268 + (estimate.part272 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part246, tile.b))) +"
+                        " (0.0 if min(estimate.part246, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part274) +"
+                        " 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part278", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part273)"),
-                ("estimate.part279", "min(estimate.part28, 4) if stride1.prefix_5 == 1 else 1"),
-                ("estimate.part280", "min(min(estimate.part28, 2) if stride1.rank_left_4 == 1 else 1, 1)"),
-                ("estimate.part281", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part272))"),
+                ("estimate.part276", "estimate.part77 * estimate.part275 / rate.lanes / rate.clock"),
+                ("estimate.part277", "1.0 * estimate.part58 * 4.0 if given.top_p else 0.0"),
+                (
+                    "estimate.part278",
+                    (
+                        "float(gpu.shared_bytes) / max(0.0 *"
+                        " (0.0 + estimate.part59 + estimate.part199 + estimate.part85 + 1.0 * estimate.part58 * 4.0 +"
+                        " estimate.part200 + estimate.part277 + estimate.part277 + estimate.part85), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part279",
+                    (
+                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part265, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part278), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part280", "max(1.0, estimate.part10 if stride1.prefix_5 == 1 else 1.0) * 4.0"),
+                ("estimate.part281", "max(1.0, estimate.part10 if stride1.rank_left_4 == 1 else 1.0) * 8.0"),
                 (
                     "estimate.part282",
                     (
-                        "float(estimate.part273) * (fitted.nest_shuffle * log2(float(estimate.part281)) +"
-                        " (fitted.nest_across_warps if estimate.part274 > estimate.part281 else 0.0)) * 1.0"
+                        "max(min(max(estimate.part232, estimate.part234) if given.top_k or given.top_p"
+                        " else 0, estimate.part96), 1)"
                     ),
                 ),
                 (
                     "estimate.part283",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part273 * (4 + estimate.part34) + estimate.part275 *"
-                        " estimate.part273 * (estimate.part35 + 1) + estimate.part275) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part273, min(estimate.part245, 1))) +"
-                        " (0.0 if min(estimate.part245, 1, cdiv(1, estimate.part90 * gpu.warp_size)) == 0"
-                        " else estimate.part278)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part275 * estimate.part273,"
-                        " max(estimate.part231, estimate.part233))) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part273, estimate.part246)) +"
-                        " (0.0 if min(estimate.part246, cdiv(1, estimate.part90 * gpu.warp_size)) == 0"
-                        " else estimate.part278)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part273, min(estimate.part279, 1))) +"
-                        " (0.0 if min(estimate.part279, 1, cdiv(1, estimate.part90 * gpu.warp_size)) == 0"
-                        " else estimate.part278)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part273, estimate.part280)) +"
-                        " (0.0 if min(estimate.part280, cdiv(1, estimate.part90 * gpu.warp_size)) == 0"
-                        " else estimate.part278)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part282 + estimate.part282) + 0.0))"
-                    ),
+                    "cdiv(1, min(1, cdiv(estimate.part91 * gpu.warp_size * estimate.part282, next_power_of_2(2048))))",
                 ),
-                ("estimate.part284", "estimate.part103 * estimate.part283 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part285",
-                    (
-                        "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part276, 255.0), estimate.part101), rate.threads) /"
-                        " float(estimate.part90 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part111 + (2048.0 * estimate.part10 * 8.0 if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part112), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
+                    "estimate.part284",
+                    "min(estimate.part91 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part282))",
                 ),
+                ("estimate.part285", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part284)"),
                 (
                     "estimate.part286",
                     (
-                        "16.0 + (estimate.part257 + ((1.0 if min(estimate.part279, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part68) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part71) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part246, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part283) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if max(estimate.part232, estimate.part234) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part285 * estimate.part283) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part247 > 1 else fitted.nest_scalar_registers) * float(estimate.part283)"
+                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part283, estimate.part285 * estimate.part283))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part287",
                     (
-                        "(0.0 + 1.0 * (estimate.part255 +"
-                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.prefix_5 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part61 / 1.0 + estimate.part256) +"
-                        " fitted.nest_spill_bytes * ((estimate.part286 -"
-                        " min(min(estimate.part286, 255.0), estimate.part73)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part228) if given.top_k or given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + (2048.0 * estimate.part10 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part227, 2048.0"
+                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " / 1.0 + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part229)"
+                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part280)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part281)"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part102)) *"
+                        " float(estimate.part91 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part288", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part287 / rate.clock"),
-                (
-                    "estimate.part289",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part261 + (estimate.part262 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part68, min(estimate.part279, tile.b))) +"
-                        " (0.0 if min(estimate.part279, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part264) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part290", "estimate.part76 * estimate.part289 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part291",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part286, 255.0), estimate.part73),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part268), 32.0), 1.0), 1.0)"
-                    ),
-                ),
+                ("estimate.part288", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part283)"),
+                ("estimate.part289", "min(estimate.part28, 4) if stride1.prefix_5 == 1 else 1"),
+                ("estimate.part290", "min(min(estimate.part28, 2) if stride1.rank_left_4 == 1 else 1, 1)"),
+                ("estimate.part291", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part282))"),
                 (
                     "estimate.part292",
                     (
-                        "max(estimate.part231, min(min(1 if gcd(16, estimate.part232, estimate.part229, 1024) < 16"
-                        " else gcd(16, estimate.part232, estimate.part229, 1024), 16, 2)"
-                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(1024)))"
+                        "float(estimate.part283) * (fitted.nest_shuffle * log2(float(estimate.part291)) +"
+                        " (fitted.nest_across_warps if estimate.part284 > estimate.part291 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part293",
-                    "max(min(estimate.part292 if given.top_k or given.top_p else 0, estimate.part125), 1)",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part283 * (4 + estimate.part34) + estimate.part285 *"
+                        " estimate.part283 * (estimate.part35 + 1) + estimate.part285) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part283, min(estimate.part246, 1))) +"
+                        " (0.0 if min(estimate.part246, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part285 * estimate.part283,"
+                        " max(estimate.part232, estimate.part234))) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part283, estimate.part247)) +"
+                        " (0.0 if min(estimate.part247, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part283, min(estimate.part289, 1))) +"
+                        " (0.0 if min(estimate.part289, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part283, estimate.part290)) +"
+                        " (0.0 if min(estimate.part290, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part292 + estimate.part292) + 0.0))"
+                    ),
                 ),
-                (
-                    "estimate.part294",
-                    "cdiv(1, min(1, cdiv(estimate.part121 * gpu.warp_size * estimate.part293, next_power_of_2(1024))))",
-                ),
+                ("estimate.part294", "estimate.part104 * estimate.part293 / rate.lanes / rate.clock"),
                 (
                     "estimate.part295",
-                    "min(estimate.part121 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part293))",
-                ),
-                ("estimate.part296", "cdiv(cdiv(1024, estimate.part128) * estimate.part128, estimate.part295)"),
-                (
-                    "estimate.part297",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part279, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part294) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part292 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part296 * estimate.part294) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part280 > 1 else fitted.nest_scalar_registers) * float(estimate.part294)"
-                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part294, estimate.part296 * estimate.part294))) + 1.0"
+                        "max(estimate.part9 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part286, 255.0), estimate.part102), rate.threads) /"
+                        " float(estimate.part91 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part112 + (2048.0 * estimate.part10 * 8.0 if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part298",
+                    "estimate.part296",
+                    (
+                        "16.0 + (estimate.part264 + ((1.0 if min(estimate.part289, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part297",
+                    (
+                        "(0.0 + 1.0 * (estimate.part259 +"
+                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.prefix_5 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part260) +"
+                        " fitted.nest_spill_bytes * ((estimate.part296 -"
+                        " min(min(estimate.part296, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part298", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part297 / rate.clock"),
+                (
+                    "estimate.part299",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (estimate.part268 + (estimate.part272 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part289, tile.b))) +"
+                        " (0.0 if min(estimate.part289, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part274) +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                ("estimate.part300", "estimate.part77 * estimate.part299 / rate.lanes / rate.clock"),
+                (
+                    "estimate.part301",
+                    (
+                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part296, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part278), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part302",
+                    (
+                        "max(estimate.part232, min(min(1 if gcd(16, estimate.part233, estimate.part230, 1024) < 16"
+                        " else gcd(16, estimate.part233, estimate.part230, 1024), 16, 2)"
+                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(1024)))"
+                    ),
+                ),
+                (
+                    "estimate.part303",
+                    "max(min(estimate.part302 if given.top_k or given.top_p else 0, estimate.part126), 1)",
+                ),
+                (
+                    "estimate.part304",
+                    "cdiv(1, min(1, cdiv(estimate.part122 * gpu.warp_size * estimate.part303, next_power_of_2(1024))))",
+                ),
+                (
+                    "estimate.part305",
+                    "min(estimate.part122 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part303))",
+                ),
+                ("estimate.part306", "cdiv(cdiv(1024, estimate.part129) * estimate.part129, estimate.part305)"),
+                (
+                    "estimate.part307",
+                    (
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part289, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part304) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part302 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part306 * estimate.part304) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part290 > 1 else fitted.nest_scalar_registers) * float(estimate.part304)"
+                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part304, estimate.part306 * estimate.part304))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part308",
                     (
                         "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part270) if given.top_k or given.top_p else 0.0) *"
+                        " (1.0 + fitted.nest_load_run / estimate.part280) if given.top_k or given.top_p else 0.0) *"
                         " 1.0 / 1.0 + (1024.0 * estimate.part10 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part226, 1024.0"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part227, 1024.0"
                         " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part271)"
+                        " / 1.0 + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part281)"
                         " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
                         " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part10 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
                         " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part297 - min(min(estimate.part297, 255.0), estimate.part132)) *"
-                        " float(estimate.part121 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part307 - min(min(estimate.part307, 255.0), estimate.part133)) *"
+                        " float(estimate.part122 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part299", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part294)"),
-                ("estimate.part300", "min(estimate.part28, 4) if stride1.prefix_6 == 1 else 1"),
-                ("estimate.part301", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part293))"),
+                ("estimate.part309", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part304)"),
+                ("estimate.part310", "min(estimate.part28, 4) if stride1.prefix_6 == 1 else 1"),
+                ("estimate.part311", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part303))"),
                 (
-                    "estimate.part302",
+                    "estimate.part312",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part294 * estimate.part135 + estimate.part296 *"
-                        " estimate.part294 * estimate.part136 + estimate.part296) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part294, min(estimate.part279, 1))) +"
-                        " (0.0 if min(estimate.part279, 1, cdiv(1, estimate.part121 * gpu.warp_size)) == 0"
-                        " else estimate.part299)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part296 * estimate.part294, estimate.part292)) /"
+                        " (fitted.nest_issue * float(estimate.part304 * estimate.part136 + estimate.part306 *"
+                        " estimate.part304 * estimate.part137 + estimate.part306) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part304, min(estimate.part289, 1))) +"
+                        " (0.0 if min(estimate.part289, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part306 * estimate.part304, estimate.part302)) /"
                         " 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part294, estimate.part280)) +"
-                        " (0.0 if min(estimate.part280, cdiv(1, estimate.part121 * gpu.warp_size)) == 0"
-                        " else estimate.part299)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part294, min(estimate.part300, 1))) +"
-                        " (0.0 if min(estimate.part300, 1, cdiv(1, estimate.part121 * gpu.warp_size)) == 0"
-                        " else estimate.part299)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part294) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part301)) +"
-                        " (fitted.nest_across_warps if estimate.part295 > estimate.part301 else 0.0)) * 1.0) + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part304, estimate.part290)) +"
+                        " (0.0 if min(estimate.part290, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part304, min(estimate.part310, 1))) +"
+                        " (0.0 if min(estimate.part310, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part304) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part311)) +"
+                        " (fitted.nest_across_warps if estimate.part305 > estimate.part311 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part303", "estimate.part134 * estimate.part302 / rate.lanes / rate.clock"),
+                ("estimate.part313", "estimate.part135 * estimate.part312 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part304",
+                    "estimate.part314",
                     (
                         "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part297, 255.0), estimate.part132), rate.threads) /"
-                        " float(estimate.part121 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part111 + (1024.0 * estimate.part10 * 8.0 if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part112), 1.0)), 32.0), 1.0), 1.0)"
+                        " min(min(estimate.part307, 255.0), estimate.part133), rate.threads) /"
+                        " float(estimate.part122 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part112 + (1024.0 * estimate.part10 * 8.0 if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part305", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
-                ("estimate.part306", "float(split.g * B * 4)"),
-                ("estimate.part307", "estimate.part306 * max(1.0 - estimate.part51 / max(estimate.part306, 1.0), 0.0)"),
-                ("estimate.part308", "fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))"),
-                ("estimate.part309", "tiles(B, estimate.part308) * tiles(split.g, 1)"),
-                ("estimate.part310", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
-                ("estimate.part311", "float(estimate.part310 * cdiv(128, tile.i))"),
-                ("estimate.part312", "128.0 / float(cdiv(128, tile.i))"),
-                ("estimate.part313", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
-                ("estimate.part314", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part308))"),
+                ("estimate.part315", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
+                ("estimate.part316", "float(split.g * B * 4)"),
+                ("estimate.part317", "estimate.part316 * max(1.0 - estimate.part51 / max(estimate.part316, 1.0), 0.0)"),
+                ("estimate.part318", "tiles(B, tile.b) * tiles(split.g, 1)"),
+                ("estimate.part319", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
+                ("estimate.part320", "float(estimate.part319 * cdiv(128, tile.i))"),
+                ("estimate.part321", "128.0 / float(cdiv(128, tile.i))"),
+                ("estimate.part322", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
                 (
-                    "estimate.part315",
-                    "1.0 * estimate.part312 * estimate.part313 * estimate.part314 * float(bytes_of(T))",
+                    "estimate.part323",
+                    "1.0 * estimate.part321 * estimate.part322 * estimate.part58 * float(bytes_of(T))",
                 ),
-                ("estimate.part316", "estimate.part312 * (estimate.part313 if estimate.part312 >= 128.0 else 1.0)"),
+                ("estimate.part324", "estimate.part321 * (estimate.part322 if estimate.part321 >= 128.0 else 1.0)"),
                 (
-                    "estimate.part317",
+                    "estimate.part325",
                     (
                         "8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
                         " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part318",
-                    "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)",
-                ),
-                (
-                    "estimate.part319",
+                    "estimate.part326",
                     (
-                        "min(estimate.part318 if estimate.part63"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part62 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part320",
+                    "estimate.part327",
                     (
-                        "min(estimate.part318 if gcd(16, stride2.logits, 128) < 16"
-                        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1"
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
+                        " estimate.part62 / 1.0"
                     ),
                 ),
-                ("estimate.part321", "max(min(estimate.part319, estimate.part308), min(estimate.part320, tile.i))"),
-                (
-                    "estimate.part322",
-                    (
-                        "max(min(estimate.part321, estimate.part308 * tile.g * tile.i //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part323",
-                    (
-                        "cdiv(estimate.part308, min(estimate.part308,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part322, tile.g * tile.i)))"
-                    ),
-                ),
-                ("estimate.part324", "min(estimate.part28, 4) if stride1.min_p == 1 else 1"),
-                ("estimate.part325", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part322))"),
-                ("estimate.part326", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part322, tile.i))"),
-                ("estimate.part327", "cdiv(tile.i, estimate.part325) * cdiv(tile.g, estimate.part326)"),
                 (
                     "estimate.part328",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part182, estimate.part308) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part323) if given.temperature else 0.0)"
-                        " + (1.0 if min(estimate.part216, estimate.part308) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) + fitted.nest_scalar_registers * 1.0 +"
-                        " ((1.0 if min(estimate.part29, estimate.part308) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.top_k else 0.0) +"
-                        " ((1.0 if min(estimate.part138, estimate.part308) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part241, estimate.part308) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part218, estimate.part308) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part300, estimate.part308) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part324, estimate.part308) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part323) if given.min_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part323, 1))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part321 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part327 * estimate.part323) +"
-                        " float(estimate.part327 * estimate.part323) + fitted.nest_registers *"
-                        " float(estimate.part327 * estimate.part323),"
-                        " float(2 * cdiv(tile.g, estimate.part326) * estimate.part323) + fitted.nest_registers * 1.0)"
-                    ),
+                    "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)",
                 ),
                 (
                     "estimate.part329",
                     (
-                        "(0.0 + estimate.part311 * (0.0 + estimate.part315 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part314 if stride2.logits == 1"
-                        " else 1.0), estimate.part316 * (estimate.part314"
-                        " if estimate.part316 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part314 if stride1.temperature == 1"
-                        " else 1.0) * 4.0)) if given.temperature else 0.0) * estimate.part61 / 1.0 + 1.0 *"
-                        " estimate.part314 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part314 if stride1.greatest_2 == 1 else 1.0) * 4.0)) * estimate.part61 /"
-                        " 1.0 + estimate.part317 + (1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part314 if stride1.top_k == 1 else 1.0) *"
-                        " 4.0)) if given.top_k else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part314 if stride1.prefix_3 == 1 else 1.0)"
-                        " * 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part314 if stride1.top_p == 1 else 1.0) *"
-                        " 4.0)) if given.top_p else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part314 if stride1.row_sum_2 == 1 else 1.0)"
-                        " * 4.0)) if given.top_p else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part314 if stride1.prefix_6 == 1 else 1.0)"
-                        " * 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part314 if stride1.min_p == 1 else 1.0) *"
-                        " 4.0)) if given.min_p else 0.0) * estimate.part61 / 1.0 + 1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part314 if stride1.partial_max_5 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part314 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part314"
+                        "min(min(estimate.part328 if estimate.part64"
+                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.b)"
+                    ),
+                ),
+                (
+                    "estimate.part330",
+                    (
+                        "min(estimate.part328 if gcd(16, stride2.logits, 128) < 16"
+                        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part331",
+                    (
+                        "max(min(max(estimate.part329, min(estimate.part330, tile.i)), tile.b * tile.g * tile.i //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part332",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part331, tile.g * tile.i)))",
+                ),
+                ("estimate.part333", "1.0 if min(estimate.part310, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part334", "min(min(estimate.part28, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                ("estimate.part335", "1.0 if estimate.part334 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part336", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part331))"),
+                ("estimate.part337", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part331, tile.i))"),
+                ("estimate.part338", "cdiv(tile.i, estimate.part336) * cdiv(tile.g, estimate.part337)"),
+                (
+                    "estimate.part339",
+                    (
+                        "16.0 + (0.0 + (estimate.part184 * float(estimate.part332) if given.temperature else 0.0) +"
+                        " estimate.part261 * float(estimate.part332) + fitted.nest_scalar_registers * 1.0 +"
+                        " (estimate.part176 * float(estimate.part332) if given.top_k else 0.0) +"
+                        " (estimate.part179 * float(estimate.part332) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part262 * float(estimate.part332) if given.top_p else 0.0) +"
+                        " (estimate.part263 * float(estimate.part332) if given.top_p else 0.0) +"
+                        " (estimate.part333 * float(estimate.part332) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part335 * float(estimate.part332) if given.min_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part332, 1))) +"
+                        " max(0.0 + (float(bytes_of(T)) / 4.0"
+                        " if max(estimate.part329, min(estimate.part330, tile.i)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part338 * estimate.part332) +"
+                        " float(estimate.part338 * estimate.part332) + fitted.nest_registers *"
+                        " float(estimate.part338 * estimate.part332),"
+                        " float(2 * cdiv(tile.g, estimate.part337) * estimate.part332) + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part340",
+                    (
+                        "(0.0 + estimate.part320 * (0.0 + estimate.part323 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part60, estimate.part324 *"
+                        " (estimate.part58 if estimate.part324 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
+                        " (0.0 + estimate.part175 + estimate.part256 + estimate.part325 + estimate.part171 +"
+                        " estimate.part172 + estimate.part257 + estimate.part258 + estimate.part326 + estimate.part327"
+                        " + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_5 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58"
                         " if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part328 - min(min(estimate.part328, 255.0), estimate.part73)) *"
+                        " ((estimate.part339 - min(min(estimate.part339, 255.0), estimate.part74)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part310 * cdiv(128, tile.i), estimate.part310, 1)))) /"
+                        " float(max(estimate.part319 * cdiv(128, tile.i), estimate.part319, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part330", "float(cdiv(estimate.part309, gpu.sms)) * estimate.part329 / rate.clock"),
-                ("estimate.part331", "config.stages if estimate.part322 > 1 else 1"),
-                ("estimate.part332", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part323)"),
+                ("estimate.part341", "float(cdiv(estimate.part318, gpu.sms)) * estimate.part340 / rate.clock"),
+                ("estimate.part342", "config.stages if estimate.part331 > 1 else 1"),
+                ("estimate.part343", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part332)"),
+                ("estimate.part344", "min(estimate.part310, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part345", "min(estimate.part334, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part333",
+                    "estimate.part346",
                     (
                         "min(1 if gcd(16, stride2.partial_max_5, B) < 16"
                         " else gcd(16, stride2.partial_max_5, B), 16, 4) if stride1.partial_max_5 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part334",
+                    "estimate.part347",
                     (
                         "min(1 if gcd(16, stride2.partial_first_at_max_3, B) < 16"
                         " else gcd(16, stride2.partial_first_at_max_3, B), 16, 4)"
                         " if stride1.partial_first_at_max_3 == 1 else 1"
                     ),
                 ),
-                ("estimate.part335", "min(tile.g, cdiv(gpu.warp_size * estimate.part322, tile.i))"),
+                ("estimate.part348", "min(tile.g, cdiv(gpu.warp_size * estimate.part331, tile.i))"),
                 (
-                    "estimate.part336",
+                    "estimate.part349",
                     (
-                        "float(estimate.part323) * (fitted.nest_shuffle * log2(float(estimate.part335)) +"
-                        " (fitted.nest_across_warps if estimate.part326 > estimate.part335 else 0.0)) * 1.0"
+                        "float(estimate.part332) * (fitted.nest_shuffle * log2(float(estimate.part348)) +"
+                        " (fitted.nest_across_warps if estimate.part337 > estimate.part348 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part337",
+                    "estimate.part350",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part311 *"
-                        " (fitted.nest_issue * float(estimate.part327 * 2 + estimate.part327 * estimate.part323 *"
+                        "fitted.nest_prologue + (0.0 + estimate.part320 *"
+                        " (fitted.nest_issue * float(estimate.part338 * 2 + estimate.part338 * estimate.part332 *"
                         " (24 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
                         " (8 if given.temperature else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part327 * estimate.part323,"
-                        " estimate.part321)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part331 > 1 else 0.0))) +"
-                        " float(estimate.part310) * (fitted.nest_issue *"
-                        " float(cdiv(tile.g, estimate.part326) * 2 + cdiv(tile.g, estimate.part326) * estimate.part323"
-                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part326) * estimate.part323) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part322)))) +"
-                        " (fitted.nest_across_warps if estimate.part325 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part322)) else 0.0)) * 1.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part338 * estimate.part332,"
+                        " max(estimate.part329, min(estimate.part330, tile.i)))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part342 > 1 else 0.0))) +"
+                        " float(estimate.part319) * (fitted.nest_issue *"
+                        " float(cdiv(tile.g, estimate.part337) * 2 + cdiv(tile.g, estimate.part337) * estimate.part332"
+                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part337) * estimate.part332) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part331)))) +"
+                        " (fitted.nest_across_warps if estimate.part336 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part331)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part323 *"
+                        " (fitted.nest_issue * float(1 + estimate.part332 *"
                         " (21 + (4 if given.top_k else 0) + (22 if given.top_p else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part323,"
-                        " min(estimate.part182, estimate.part308))) +"
-                        " (0.0 if min(estimate.part182, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0"
-                        " if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part323, min(estimate.part216, estimate.part308)))"
-                        " + (0.0 if min(estimate.part216, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0 +"
-                        " fitted.nest_access * 1.0 / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part323, min(estimate.part29, estimate.part308)))"
-                        " + (0.0 if min(estimate.part29, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0"
-                        " if given.top_k else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part323, min(estimate.part138, estimate.part308))) +"
-                        " (0.0 if min(estimate.part138, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part323,"
-                        " min(estimate.part241, estimate.part308))) +"
-                        " (0.0 if min(estimate.part241, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0"
-                        " if given.top_p else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part323, min(estimate.part218, estimate.part308))) +"
-                        " (0.0 if min(estimate.part218, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0"
-                        " if given.top_p else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part323, min(estimate.part300, estimate.part308))) +"
-                        " (0.0 if min(estimate.part300, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part323,"
-                        " min(estimate.part324, estimate.part308))) +"
-                        " (0.0 if min(estimate.part324, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0"
-                        " if given.min_p else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part323, min(estimate.part333, estimate.part308))) +"
-                        " (0.0 if min(estimate.part333, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part323, min(estimate.part334, estimate.part308)))"
-                        " + (0.0 if min(estimate.part334, estimate.part308,"
-                        " cdiv(estimate.part308, config.warps * gpu.warp_size)) == 0 else estimate.part332)) / 1.0) +"
-                        " (0.0 + estimate.part336 + estimate.part336) + 0.0))"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part332, estimate.part183)) +"
+                        " (0.0 if estimate.part194 else estimate.part343)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part217, tile.b))) +"
+                        " (0.0 if estimate.part269 else estimate.part343)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part29, tile.b))) +"
+                        " (0.0 if estimate.part191 else estimate.part343)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part139, tile.b))) +"
+                        " (0.0 if estimate.part193 else estimate.part343)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part332, min(estimate.part242, tile.b))) +"
+                        " (0.0 if estimate.part270 else estimate.part343)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part219, tile.b))) +"
+                        " (0.0 if estimate.part271 else estimate.part343)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part310, tile.b))) +"
+                        " (0.0 if estimate.part344 else estimate.part343)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part332, estimate.part334)) +"
+                        " (0.0 if estimate.part345 else estimate.part343)) / 1.0 if given.min_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part346, tile.b))) +"
+                        " (0.0 if min(estimate.part346, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part343)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part347, tile.b))) +"
+                        " (0.0 if min(estimate.part347, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part343)) / 1.0) + (0.0 + estimate.part349 + estimate.part349) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part338",
+                    "estimate.part351",
                     (
-                        "float(cdiv(estimate.part309, gpu.sms) * config.warps * gpu.warp_size) * estimate.part337 /"
+                        "float(cdiv(estimate.part318, gpu.sms) * config.warps * gpu.warp_size) * estimate.part350 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part339", "1.0 * estimate.part314 * 4.0 if given.top_k or given.top_p else 0.0"),
-                ("estimate.part340", "1.0 * estimate.part314 * 4.0 if given.top_p else 0.0"),
+                ("estimate.part352", "1.0 * estimate.part58 * 4.0 if given.min_p else 0.0"),
                 (
-                    "estimate.part341",
+                    "estimate.part353",
                     (
-                        "max(float(cdiv(estimate.part309, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part328, 255.0), estimate.part73),"
+                        "max(float(cdiv(estimate.part318, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part339, 255.0), estimate.part74),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part331 - 1) * (0.0 + estimate.part315), 0.0), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part314 * 4.0 if given.temperature else 0.0) + 1.0 * estimate.part314"
-                        " * 4.0 + 8.0 + (1.0 * estimate.part314 * 4.0 if given.top_k else 0.0) + estimate.part339 +"
-                        " estimate.part340 + estimate.part340 + estimate.part339 +"
-                        " (1.0 * estimate.part314 * 4.0 if given.min_p else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(max(float(estimate.part342 - 1) * (0.0 + estimate.part323), 0.0), 0.0 *"
+                        " (0.0 + estimate.part200 + 1.0 * estimate.part58 * 4.0 + 8.0 + estimate.part199 +"
+                        " estimate.part85 + estimate.part277 + estimate.part277 + estimate.part85 +"
+                        " estimate.part352)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part342",
+                    "estimate.part354",
                     (
-                        "0.0 + estimate.part311 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part331 - 1)))) + float(estimate.part310) *"
+                        "0.0 + estimate.part320 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part342 - 1)))) + float(estimate.part319) *"
                         " (0.0 / estimate.part45) + 1.0 * (1.0 / estimate.part45)"
                     ),
                 ),
-                ("estimate.part343", "float(estimate.part309) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part344", "float(min(B * 128, B * V) * bytes_of(T))"),
-                ("estimate.part345", "float(min(B * split.g, split.g * B) * 4)"),
-                ("estimate.part346", "estimate.part345 * max(1.0 - estimate.part51 / max(estimate.part345, 1.0), 0.0)"),
-                ("estimate.part347", "float(split.j * B * 4)"),
-                ("estimate.part348", "estimate.part347 * max(1.0 - estimate.part51 / max(estimate.part347, 1.0), 0.0)"),
+                ("estimate.part355", "float(estimate.part318) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part356", "float(min(B * 128, B * V) * bytes_of(T))"),
+                ("estimate.part357", "float(min(B * split.g, split.g * B) * 4)"),
+                ("estimate.part358", "estimate.part357 * max(1.0 - estimate.part51 / max(estimate.part357, 1.0), 0.0)"),
+                ("estimate.part359", "float(split.j * B * 4)"),
+                ("estimate.part360", "estimate.part359 * max(1.0 - estimate.part51 / max(estimate.part359, 1.0), 0.0)"),
+                ("estimate.part361", "tiles(B, tile.b) * tiles(split.j, 1)"),
+                ("estimate.part362", "float(cdiv(cdiv(128, tile.j), split.j))"),
+                ("estimate.part363", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part364", "1.0 * estimate.part363 * estimate.part58 * float(bytes_of(T))"),
+                ("estimate.part365", "1.0 * estimate.part58 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part366", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_5 == 1 else 1.0)"),
+                ("estimate.part367", "fitted.nest_l1_hit if estimate.part357 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part349",
-                    "fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B // (2 * gpu.sms)))",
-                ),
-                ("estimate.part350", "tiles(B, estimate.part349) * tiles(split.j, 1)"),
-                ("estimate.part351", "float(cdiv(cdiv(128, tile.j), split.j))"),
-                ("estimate.part352", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part353", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part349))"),
-                ("estimate.part354", "1.0 * estimate.part352 * estimate.part353 * float(bytes_of(T))"),
-                ("estimate.part355", "1.0 * estimate.part353 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part356", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_5 == 1 else 1.0)"),
-                ("estimate.part357", "fitted.nest_l1_hit if estimate.part345 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part358",
+                    "estimate.part368",
                     "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max_3 == 1 else 1.0)",
                 ),
                 (
-                    "estimate.part359",
+                    "estimate.part369",
                     (
                         "min(min(1 if gcd(16, stride1.partial_max_5, split.g) < 16"
                         " else gcd(16, stride1.partial_max_5, split.g), 16, 4) if stride2.partial_max_5 == 1"
@@ -6201,137 +5643,101 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part360",
+                    "estimate.part370",
                     (
-                        "max(min(max(estimate.part359, min(estimate.part333, estimate.part349)),"
-                        " max(next_power_of_2(split.g) * estimate.part349, estimate.part349 * tile.j) //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(max(estimate.part369, min(estimate.part346, tile.b)),"
+                        " max(next_power_of_2(split.g) * tile.b, tile.b * tile.j) // (config.warps * gpu.warp_size)),"
+                        " 1)"
                     ),
                 ),
+                ("estimate.part371", "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part370)))"),
                 (
-                    "estimate.part361",
-                    (
-                        "cdiv(estimate.part349, min(config.warps * gpu.warp_size,"
-                        " cdiv(estimate.part349, estimate.part360)))"
-                    ),
+                    "estimate.part372",
+                    "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part370, tile.b))",
                 ),
+                ("estimate.part373", "estimate.part371 * cdiv(next_power_of_2(split.g), estimate.part372)"),
                 (
-                    "estimate.part362",
-                    (
-                        "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part360,"
-                        " estimate.part349))"
-                    ),
-                ),
-                ("estimate.part363", "estimate.part361 * cdiv(next_power_of_2(split.g), estimate.part362)"),
-                (
-                    "estimate.part364",
+                    "estimate.part374",
                     (
                         "min(min(1 if gcd(16, stride1.partial_first_at_max_3, split.g) < 16"
                         " else gcd(16, stride1.partial_first_at_max_3, split.g), 16, 4)"
                         " if stride2.partial_first_at_max_3 == 1 else 1, next_power_of_2(split.g))"
                     ),
                 ),
-                ("estimate.part365", "max(min(estimate.part319, estimate.part349), min(estimate.part320, tile.j))"),
-                ("estimate.part366", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part360))"),
-                ("estimate.part367", "float(cdiv(tile.j, estimate.part366) * estimate.part361)"),
+                ("estimate.part375", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part370))"),
+                ("estimate.part376", "float(cdiv(tile.j, estimate.part375) * estimate.part371)"),
                 (
-                    "estimate.part368",
+                    "estimate.part377",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part359, min(estimate.part333, estimate.part349)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part363) +"
-                        " (1.0 if max(estimate.part364, min(estimate.part334, estimate.part349)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part363) +"
-                        " ((1.0 if min(estimate.part182, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) if given.temperature else 0.0) +"
-                        " (1.0 if min(estimate.part216, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) + ((1.0 if min(estimate.part29, estimate.part349) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part361) if given.top_k else 0.0) +"
-                        " ((1.0 if min(estimate.part138, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part241, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part218, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part300, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part324, estimate.part349) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part361) if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0"
-                        " + fitted.nest_registers * float(max(estimate.part363, estimate.part361, 1))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part365 > 1 else fitted.nest_scalar_registers)"
-                        " * estimate.part367 + float(cdiv(tile.j, estimate.part366) * estimate.part361 + 2 *"
-                        " cdiv(tile.j, estimate.part366) * estimate.part361) + fitted.nest_registers *"
-                        " estimate.part367)"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part369, min(estimate.part346, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part373) +"
+                        " (1.0 if max(estimate.part374, min(estimate.part347, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part373) +"
+                        " (estimate.part184 * float(estimate.part371) if given.temperature else 0.0) +"
+                        " estimate.part261 * float(estimate.part371) +"
+                        " (estimate.part176 * float(estimate.part371) if given.top_k else 0.0) +"
+                        " (estimate.part179 * float(estimate.part371) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part262 * float(estimate.part371) if given.top_p else 0.0) +"
+                        " (estimate.part263 * float(estimate.part371) if given.top_p else 0.0) +"
+                        " (estimate.part333 * float(estimate.part371) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part335 * float(estimate.part371) if given.min_p else 0.0) +"
+                        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part373, estimate.part371, 1))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0"
+                        " if max(estimate.part329, min(estimate.part330, tile.j)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part376 +"
+                        " float(cdiv(tile.j, estimate.part375) * estimate.part371 + 2 * cdiv(tile.j, estimate.part375)"
+                        " * estimate.part371) + fitted.nest_registers * estimate.part376)"
                     ),
                 ),
                 (
-                    "estimate.part369",
+                    "estimate.part378",
                     (
-                        "(0.0 + estimate.part351 * (0.0 + estimate.part354 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part353 if stride2.logits == 1"
-                        " else 1.0), estimate.part352 * (estimate.part353"
-                        " if estimate.part352 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part355 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part356, estimate.part353 *"
-                        " (float(max(split.g, 1)) if estimate.part353 >= float(stride2.partial_max_5) else 1.0)"
-                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * estimate.part357 / 1.0 + estimate.part355"
+                        "(0.0 + estimate.part362 * (0.0 + estimate.part364 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part60, estimate.part363 *"
+                        " (estimate.part58 if estimate.part363 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part365 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part366, estimate.part58 *"
+                        " (float(max(split.g, 1)) if estimate.part58 >= float(stride2.partial_max_5) else 1.0)"
+                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * estimate.part367 / 1.0 + estimate.part365"
                         " * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part358, estimate.part353 *"
-                        " (float(max(split.g, 1)) if estimate.part353 >= float(stride2.partial_first_at_max_3)"
-                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * estimate.part357 / 1.0"
-                        " + (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.temperature == 1"
-                        " else 1.0) * 4.0)) if given.temperature else 0.0) * estimate.part61 / 1.0 + 1.0 *"
-                        " estimate.part353 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part353 if stride1.greatest_2 == 1 else 1.0) * 4.0)) * estimate.part61 /"
-                        " 1.0 + (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.top_k == 1 else 1.0) *"
-                        " 4.0)) if given.top_k else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.prefix_3 == 1 else 1.0)"
-                        " * 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.top_p == 1 else 1.0) *"
-                        " 4.0)) if given.top_p else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.row_sum_2 == 1 else 1.0)"
-                        " * 4.0)) if given.top_p else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.prefix_6 == 1 else 1.0)"
-                        " * 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part61 / 1.0 +"
-                        " (1.0 * estimate.part353 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part353 if stride1.min_p == 1 else 1.0) *"
-                        " 4.0)) if given.min_p else 0.0) * estimate.part61 / 1.0 + estimate.part317 + 1.0 *"
-                        " estimate.part353 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part353 if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) + 1.0 *"
-                        " estimate.part353 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part353 if stride1.partial_max_6 == 1 else 1.0) * 4.0)) + 1.0 *"
-                        " estimate.part353 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part353 if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part368 -"
-                        " min(min(estimate.part368, 255.0), estimate.part73)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) / fitted.nest_sm_bytes"
+                        " (max(estimate.part368, estimate.part58 *"
+                        " (float(max(split.g, 1)) if estimate.part58 >= float(stride2.partial_first_at_max_3)"
+                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * estimate.part367 / 1.0"
+                        " + estimate.part175 + estimate.part256 + estimate.part171 + estimate.part172 +"
+                        " estimate.part257 + estimate.part258 + estimate.part326 + estimate.part327 + estimate.part325"
+                        " + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_sum_4 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_6 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58"
+                        " if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part377 - min(min(estimate.part377, 255.0), estimate.part74)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part370", "float(cdiv(estimate.part350, gpu.sms)) * estimate.part369 / rate.clock"),
-                ("estimate.part371", "config.stages if estimate.part360 > 1 else 1"),
-                ("estimate.part372", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part361)"),
+                ("estimate.part379", "float(cdiv(estimate.part361, gpu.sms)) * estimate.part378 / rate.clock"),
+                ("estimate.part380", "config.stages if estimate.part370 > 1 else 1"),
+                ("estimate.part381", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part371)"),
                 (
-                    "estimate.part373",
+                    "estimate.part382",
                     (
                         "min(1 if gcd(16, stride2.partial_sum_4, B) < 16"
                         " else gcd(16, stride2.partial_sum_4, B), 16, 4) if stride1.partial_sum_4 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part374",
+                    "estimate.part383",
                     (
                         "min(1 if gcd(16, stride2.partial_max_6, B) < 16"
                         " else gcd(16, stride2.partial_max_6, B), 16, 4) if stride1.partial_max_6 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part375",
+                    "estimate.part384",
                     (
                         "min(1 if gcd(16, stride2.partial_first_at_max_4, B) < 16"
                         " else gcd(16, stride2.partial_first_at_max_4, B), 16, 4)"
@@ -6339,311 +5745,289 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part376",
+                    "estimate.part385",
                     (
-                        "float(estimate.part361) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part360)))) +"
-                        " (fitted.nest_across_warps if estimate.part366 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part360)) else 0.0)) * 1.0"
+                        "float(estimate.part371) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part370)))) +"
+                        " (fitted.nest_across_warps if estimate.part375 >"
+                        " min(gpu.warp_size, cdiv(tile.j, estimate.part370)) else 0.0)) * 1.0"
                     ),
                 ),
-                (
-                    "estimate.part377",
-                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part360, estimate.part349))",
-                ),
-                (
-                    "estimate.part378",
-                    (
-                        "float(estimate.part361) * (fitted.nest_shuffle * log2(float(estimate.part377)) +"
-                        " (fitted.nest_across_warps if estimate.part362 > estimate.part377 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part379",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part351 *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part366) * estimate.part361 *"
-                        " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part366) * estimate.part361,"
-                        " estimate.part365)) + (0.0 if min(estimate.part365,"
-                        " cdiv(tile.j * estimate.part349, config.warps * gpu.warp_size)) == estimate.part360"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part367)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part371 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part361 *"
-                        " (23 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + estimate.part363 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part363,"
-                        " max(estimate.part359, min(estimate.part333, estimate.part349)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part363,"
-                        " max(estimate.part364, min(estimate.part334, estimate.part349)))) +"
-                        " (0.0 if min(max(estimate.part364, min(estimate.part334, estimate.part349)),"
-                        " cdiv(estimate.part349 * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part363))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part361,"
-                        " min(estimate.part182, estimate.part349))) +"
-                        " (0.0 if min(estimate.part182, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part216, estimate.part349)))"
-                        " + (0.0 if min(estimate.part216, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part29, estimate.part349)))"
-                        " + (0.0 if min(estimate.part29, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.top_k else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part361, min(estimate.part138, estimate.part349))) +"
-                        " (0.0 if min(estimate.part138, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part361,"
-                        " min(estimate.part241, estimate.part349))) +"
-                        " (0.0 if min(estimate.part241, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.top_p else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part361, min(estimate.part218, estimate.part349))) +"
-                        " (0.0 if min(estimate.part218, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.top_p else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part361, min(estimate.part300, estimate.part349))) +"
-                        " (0.0 if min(estimate.part300, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part361,"
-                        " min(estimate.part324, estimate.part349))) +"
-                        " (0.0 if min(estimate.part324, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0"
-                        " if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part373, estimate.part349)))"
-                        " + (0.0 if min(estimate.part373, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part374, estimate.part349)))"
-                        " + (0.0 if min(estimate.part374, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361, min(estimate.part375, estimate.part349)))"
-                        " + (0.0 if min(estimate.part375, estimate.part349,"
-                        " cdiv(estimate.part349, config.warps * gpu.warp_size)) == 0 else estimate.part372)) / 1.0) +"
-                        " (0.0 + estimate.part376 + estimate.part376 + estimate.part376 + estimate.part378 +"
-                        " estimate.part378) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part380",
-                    (
-                        "float(cdiv(estimate.part350, gpu.sms) * config.warps * gpu.warp_size) * estimate.part379 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part381", "1.0 * estimate.part353 * 4.0 if given.top_k or given.top_p else 0.0"),
-                ("estimate.part382", "1.0 * estimate.part353 * 4.0 if given.top_p else 0.0"),
-                (
-                    "estimate.part383",
-                    (
-                        "max(float(cdiv(estimate.part350, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part368, 255.0), estimate.part73),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part371 - 1) * (0.0 + estimate.part354), 0.0 *"
-                        " (0.0 + estimate.part355 + estimate.part355 +"
-                        " (1.0 * estimate.part353 * 4.0 if given.temperature else 0.0) + 1.0 * estimate.part353 * 4.0"
-                        " + (1.0 * estimate.part353 * 4.0 if given.top_k else 0.0) + estimate.part381 +"
-                        " estimate.part382 + estimate.part382 + estimate.part381 +"
-                        " (1.0 * estimate.part353 * 4.0 if given.min_p else 0.0) + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part384",
-                    (
-                        "0.0 + estimate.part351 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part371 - 1)))) + 1.0 * (1.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part385", "float(estimate.part350) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part386",
-                    "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
-                ),
+                ("estimate.part386", "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part370, tile.b))"),
                 (
                     "estimate.part387",
-                    "max(next_power_of_2(split.g) * estimate.part386, next_power_of_2(split.j) * estimate.part386)",
+                    (
+                        "float(estimate.part371) * (fitted.nest_shuffle * log2(float(estimate.part386)) +"
+                        " (fitted.nest_across_warps if estimate.part372 > estimate.part386 else 0.0)) * 1.0"
+                    ),
                 ),
-                ("estimate.part388", "float(fit(8, estimate.part387 // 512))"),
+                (
+                    "estimate.part388",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part362 *"
+                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part375) * estimate.part371 *"
+                        " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+                        " (8 if given.temperature else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part375) * estimate.part371,"
+                        " max(estimate.part329, min(estimate.part330, tile.j)))) +"
+                        " (0.0 if min(max(estimate.part329, min(estimate.part330, tile.j)),"
+                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part370"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part376)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part380 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part371 *"
+                        " (23 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + estimate.part373 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part373,"
+                        " max(estimate.part369, min(estimate.part346, tile.b)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part373,"
+                        " max(estimate.part374, min(estimate.part347, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part374, min(estimate.part347, tile.b)),"
+                        " cdiv(tile.b * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part373))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, estimate.part183)) +"
+                        " (0.0 if estimate.part194 else estimate.part381)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part217, tile.b))) +"
+                        " (0.0 if estimate.part269 else estimate.part381)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part29, tile.b))) +"
+                        " (0.0 if estimate.part191 else estimate.part381)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part139, tile.b))) +"
+                        " (0.0 if estimate.part193 else estimate.part381)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part371, min(estimate.part242, tile.b))) +"
+                        " (0.0 if estimate.part270 else estimate.part381)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part219, tile.b))) +"
+                        " (0.0 if estimate.part271 else estimate.part381)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part310, tile.b))) +"
+                        " (0.0 if estimate.part344 else estimate.part381)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part371, estimate.part334)) +"
+                        " (0.0 if estimate.part345 else estimate.part381)) / 1.0 if given.min_p else 0.0) +"
+                        " fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part382, tile.b))) +"
+                        " (0.0 if min(estimate.part382, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part381)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part383, tile.b))) +"
+                        " (0.0 if min(estimate.part383, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part381)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part384, tile.b))) +"
+                        " (0.0 if min(estimate.part384, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part381)) / 1.0) +"
+                        " (0.0 + estimate.part385 + estimate.part385 + estimate.part385 + estimate.part387 +"
+                        " estimate.part387) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part389",
                     (
-                        "estimate.part345 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part345, 1.0), 0.0)"
+                        "float(cdiv(estimate.part361, gpu.sms) * config.warps * gpu.warp_size) * estimate.part388 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part390", "float(min(B * split.j, split.j * B) * 4)"),
+                (
+                    "estimate.part390",
+                    (
+                        "max(float(cdiv(estimate.part361, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part377, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part380 - 1) * (0.0 + estimate.part364), 0.0 *"
+                        " (0.0 + estimate.part365 + estimate.part365 + estimate.part200 + 1.0 * estimate.part58 * 4.0"
+                        " + estimate.part199 + estimate.part85 + estimate.part277 + estimate.part277 + estimate.part85"
+                        " + estimate.part352 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part391",
                     (
-                        "estimate.part390 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part390, 1.0), 0.0)"
+                        "0.0 + estimate.part362 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part380 - 1)))) + 1.0 * (1.0 / estimate.part45)"
                     ),
                 ),
-                ("estimate.part392", "float(cdiv(tiles(B, estimate.part386), gpu.sms))"),
-                ("estimate.part393", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part386))"),
-                ("estimate.part394", "1.0 * estimate.part393 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part395", "1.0 * estimate.part393 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part396", "fit(8, estimate.part387 // 512) * gpu.warp_size"),
+                ("estimate.part392", "float(estimate.part361) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part397",
+                    "estimate.part393",
+                    "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
+                ),
+                (
+                    "estimate.part394",
+                    "max(next_power_of_2(split.g) * estimate.part393, next_power_of_2(split.j) * estimate.part393)",
+                ),
+                ("estimate.part395", "float(fit(8, estimate.part394 // 512))"),
+                (
+                    "estimate.part396",
                     (
-                        "max(min(max(estimate.part359, min(estimate.part333, estimate.part386)), estimate.part387 //"
-                        " estimate.part396), 1)"
+                        "estimate.part357 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part357, 1.0), 0.0)"
                     ),
                 ),
+                ("estimate.part397", "float(min(B * split.j, split.j * B) * 4)"),
                 (
                     "estimate.part398",
-                    "cdiv(estimate.part386, min(estimate.part396, cdiv(estimate.part386, estimate.part397)))",
-                ),
-                (
-                    "estimate.part399",
-                    "min(next_power_of_2(split.g), cdiv(estimate.part396 * estimate.part397, estimate.part386))",
-                ),
-                ("estimate.part400", "estimate.part398 * cdiv(next_power_of_2(split.g), estimate.part399)"),
-                (
-                    "estimate.part401",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.j) < 16"
-                        " else gcd(16, stride1.partial_sum_4, split.j), 16, 4) if stride2.partial_sum_4 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part373, estimate.part386))"
+                        "estimate.part397 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part397, 1.0), 0.0)"
                     ),
                 ),
-                (
-                    "estimate.part402",
-                    "min(next_power_of_2(split.j), cdiv(estimate.part396 * estimate.part397, estimate.part386))",
-                ),
-                ("estimate.part403", "estimate.part398 * cdiv(next_power_of_2(split.j), estimate.part402)"),
+                ("estimate.part399", "float(cdiv(tiles(B, estimate.part393), gpu.sms))"),
+                ("estimate.part400", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part393))"),
+                ("estimate.part401", "1.0 * estimate.part400 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part402", "1.0 * estimate.part400 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part403", "fit(8, estimate.part394 // 512) * gpu.warp_size"),
                 (
                     "estimate.part404",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_max_6, split.j) < 16"
-                        " else gcd(16, stride1.partial_max_6, split.j), 16, 4) if stride2.partial_max_6 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part374, estimate.part386))"
+                        "max(min(max(estimate.part369, min(estimate.part346, estimate.part393)), estimate.part394 //"
+                        " estimate.part403), 1)"
                     ),
                 ),
                 (
                     "estimate.part405",
+                    "cdiv(estimate.part393, min(estimate.part403, cdiv(estimate.part393, estimate.part404)))",
+                ),
+                (
+                    "estimate.part406",
+                    "min(next_power_of_2(split.g), cdiv(estimate.part403 * estimate.part404, estimate.part393))",
+                ),
+                ("estimate.part407", "estimate.part405 * cdiv(next_power_of_2(split.g), estimate.part406)"),
+                (
+                    "estimate.part408",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.j) < 16"
+                        " else gcd(16, stride1.partial_sum_4, split.j), 16, 4) if stride2.partial_sum_4 == 1"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part382, estimate.part393))"
+                    ),
+                ),
+                (
+                    "estimate.part409",
+                    "min(next_power_of_2(split.j), cdiv(estimate.part403 * estimate.part404, estimate.part393))",
+                ),
+                ("estimate.part410", "estimate.part405 * cdiv(next_power_of_2(split.j), estimate.part409)"),
+                (
+                    "estimate.part411",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_max_6, split.j) < 16"
+                        " else gcd(16, stride1.partial_max_6, split.j), 16, 4) if stride2.partial_max_6 == 1"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part383, estimate.part393))"
+                    ),
+                ),
+                (
+                    "estimate.part412",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_first_at_max_4, split.j) < 16"
                         " else gcd(16, stride1.partial_first_at_max_4, split.j), 16, 4)"
                         " if stride2.partial_first_at_max_4 == 1 else 1, next_power_of_2(split.j)),"
-                        " min(estimate.part375, estimate.part386))"
+                        " min(estimate.part384, estimate.part393))"
                     ),
-                ),
-                (
-                    "estimate.part406",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part359, min(estimate.part333, estimate.part386)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part400) +"
-                        " (1.0 if max(estimate.part364, min(estimate.part334, estimate.part386)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part400) +"
-                        " (1.0 if estimate.part401 > 1 else fitted.nest_scalar_registers) * float(estimate.part403) +"
-                        " (1.0 if estimate.part404 > 1 else fitted.nest_scalar_registers) * float(estimate.part403) +"
-                        " (1.0 if estimate.part405 > 1 else fitted.nest_scalar_registers) * float(estimate.part403) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part400, estimate.part403,"
-                        " estimate.part398))) + 1.0"
-                    ),
-                ),
-                ("estimate.part407", "min(min(estimate.part406, 255.0), rate.registers / float(estimate.part396))"),
-                (
-                    "estimate.part408",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part394 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part356, estimate.part393 *"
-                        " (float(max(split.g, 1)) if estimate.part393 >= float(stride2.partial_max_5) else 1.0)"
-                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part394 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part358, estimate.part393 *"
-                        " (float(max(split.g, 1)) if estimate.part393 >= float(stride2.partial_first_at_max_3)"
-                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part395 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.j, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
-                        " estimate.part393 * (float(max(split.j, 1))"
-                        " if estimate.part393 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part395 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_max_6 == 1 else 1.0), estimate.part393 *"
-                        " (float(max(split.j, 1)) if estimate.part393 >= float(stride2.partial_max_6) else 1.0)"
-                        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part395 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_first_at_max_4 == 1 else 1.0), estimate.part393 *"
-                        " (float(max(split.j, 1)) if estimate.part393 >= float(stride2.partial_first_at_max_4)"
-                        " else 1.0) if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part393 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part393 if stride1.token == 1 else 1.0) * 8.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part406 - estimate.part407) * float(estimate.part396) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part409", "cdiv(estimate.part386 * next_power_of_2(split.j), estimate.part396)"),
-                ("estimate.part410", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part403)"),
-                ("estimate.part411", "min(min(estimate.part28, 2) if stride1.token == 1 else 1, estimate.part386)"),
-                (
-                    "estimate.part412",
-                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part397, estimate.part386))",
                 ),
                 (
                     "estimate.part413",
                     (
-                        "float(estimate.part398) * (fitted.nest_shuffle * log2(float(estimate.part412)) +"
-                        " (fitted.nest_across_warps if estimate.part399 > estimate.part412 else 0.0)) * 1.0"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part369, min(estimate.part346, estimate.part393)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part407) +"
+                        " (1.0 if max(estimate.part374, min(estimate.part347, estimate.part393)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part407) +"
+                        " (1.0 if estimate.part408 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
+                        " (1.0 if estimate.part411 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
+                        " (1.0 if estimate.part412 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part407, estimate.part410,"
+                        " estimate.part405))) + 1.0"
                     ),
                 ),
-                (
-                    "estimate.part414",
-                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part397, estimate.part386))",
-                ),
+                ("estimate.part414", "min(min(estimate.part413, 255.0), rate.registers / float(estimate.part403))"),
                 (
                     "estimate.part415",
                     (
-                        "float(estimate.part398) * (fitted.nest_shuffle * log2(float(estimate.part414)) +"
-                        " (fitted.nest_across_warps if estimate.part402 > estimate.part414 else 0.0)) * 1.0"
+                        "(0.0 + 1.0 * (0.0 + estimate.part401 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part366, estimate.part400 *"
+                        " (float(max(split.g, 1)) if estimate.part400 >= float(stride2.partial_max_5) else 1.0)"
+                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part401 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part368, estimate.part400 *"
+                        " (float(max(split.g, 1)) if estimate.part400 >= float(stride2.partial_first_at_max_3)"
+                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part402 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, float(max(split.j, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
+                        " estimate.part400 * (float(max(split.j, 1))"
+                        " if estimate.part400 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+                        " if stride2.partial_max_6 == 1 else 1.0), estimate.part400 *"
+                        " (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_max_6) else 1.0)"
+                        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+                        " if stride2.partial_first_at_max_4 == 1 else 1.0), estimate.part400 *"
+                        " (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_first_at_max_4)"
+                        " else 1.0) if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
+                        " estimate.part400 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part400 if stride1.token == 1 else 1.0) * 8.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part413 - estimate.part414) * float(estimate.part403) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part416", "cdiv(estimate.part393 * next_power_of_2(split.j), estimate.part403)"),
+                ("estimate.part417", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part410)"),
+                ("estimate.part418", "min(min(estimate.part28, 2) if stride1.token == 1 else 1, estimate.part393)"),
+                (
+                    "estimate.part419",
+                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part404, estimate.part393))",
+                ),
+                (
+                    "estimate.part420",
+                    (
+                        "float(estimate.part405) * (fitted.nest_shuffle * log2(float(estimate.part419)) +"
+                        " (fitted.nest_across_warps if estimate.part406 > estimate.part419 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part416",
+                    "estimate.part421",
+                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part404, estimate.part393))",
+                ),
+                (
+                    "estimate.part422",
+                    (
+                        "float(estimate.part405) * (fitted.nest_shuffle * log2(float(estimate.part421)) +"
+                        " (fitted.nest_across_warps if estimate.part409 > estimate.part421 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part423",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part398 * 5 + estimate.part400 * 9 + estimate.part403 *"
+                        " (fitted.nest_issue * float(estimate.part405 * 5 + estimate.part407 * 9 + estimate.part410 *"
                         " 12) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part400, max(estimate.part359,"
-                        " min(estimate.part333, estimate.part386)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part400,"
-                        " max(estimate.part364, min(estimate.part334, estimate.part386)))) +"
-                        " (0.0 if min(max(estimate.part364, min(estimate.part334, estimate.part386)),"
-                        " cdiv(estimate.part386 * next_power_of_2(split.g), estimate.part396)) == estimate.part397"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part400))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part403, estimate.part401)) +"
-                        " (0.0 if min(estimate.part401, estimate.part409) == estimate.part397 else estimate.part410))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part403, estimate.part404)) +"
-                        " (0.0 if min(estimate.part404, estimate.part409) == estimate.part397 else estimate.part410))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part403, estimate.part405)) +"
-                        " (0.0 if min(estimate.part405, estimate.part409) == estimate.part397 else estimate.part410))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part398, estimate.part411)) +"
-                        " (0.0 if min(estimate.part411, cdiv(estimate.part386, estimate.part396)) == estimate.part397"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part398))) / 1.0) +"
-                        " (0.0 + estimate.part413 + estimate.part413 + estimate.part415 + estimate.part415 +"
-                        " estimate.part415) + 0.0))"
+                        " float(cdiv(estimate.part407, max(estimate.part369,"
+                        " min(estimate.part346, estimate.part393)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part407,"
+                        " max(estimate.part374, min(estimate.part347, estimate.part393)))) +"
+                        " (0.0 if min(max(estimate.part374, min(estimate.part347, estimate.part393)),"
+                        " cdiv(estimate.part393 * next_power_of_2(split.g), estimate.part403)) == estimate.part404"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part407))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part410, estimate.part408)) +"
+                        " (0.0 if min(estimate.part408, estimate.part416) == estimate.part404 else estimate.part417))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part410, estimate.part411)) +"
+                        " (0.0 if min(estimate.part411, estimate.part416) == estimate.part404 else estimate.part417))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part410, estimate.part412)) +"
+                        " (0.0 if min(estimate.part412, estimate.part416) == estimate.part404 else estimate.part417))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part405, estimate.part418)) +"
+                        " (0.0 if min(estimate.part418, cdiv(estimate.part393, estimate.part403)) == estimate.part404"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part405))) / 1.0) +"
+                        " (0.0 + estimate.part420 + estimate.part420 + estimate.part422 + estimate.part422 +"
+                        " estimate.part422) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part417",
+                    "estimate.part424",
                     (
-                        "float(cdiv(tiles(B, estimate.part386), gpu.sms) * estimate.part396) * estimate.part416 /"
+                        "float(cdiv(tiles(B, estimate.part393), gpu.sms) * estimate.part403) * estimate.part423 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part418",
+                    "estimate.part425",
                     (
-                        "max(estimate.part392 / max(min(min(min(rate.registers / estimate.part407, rate.threads) /"
-                        " float(estimate.part396), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part394 + estimate.part394 + estimate.part395 + estimate.part395 +"
-                        " estimate.part395), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part399 / max(min(min(min(rate.registers / estimate.part414, rate.threads) /"
+                        " float(estimate.part403), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part401 + estimate.part401 + estimate.part402 + estimate.part402 +"
+                        " estimate.part402), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part419", "float(tiles(B, estimate.part386)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part426", "float(tiles(B, estimate.part393)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_memory_latency", "169.0"),
@@ -7342,10 +6726,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_partials_3",
-                    programs=(
-                        "tiles(B, fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))) *"
-                        " tiles(split.g, 1)"
-                    ),
+                    programs="tiles(B, tile.b) * tiles(split.g, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
@@ -7359,7 +6740,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "split.g",
                         "dtype(call.int)",
-                        "fit(B, min(2 * gpu.tile // (tile.g * tile.i), B // (2 * gpu.sms)))",
+                        "tile.b",
                         "config.overlap",
                         "tile.g",
                         "tiles(cdiv(V, 128), tile.g) == split.g",
@@ -7379,10 +6760,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sample_radix_partials_4",
-                    programs=(
-                        "tiles(B, fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B //"
-                        " (2 * gpu.sms)))) * tiles(split.j, 1)"
-                    ),
+                    programs="tiles(B, tile.b) * tiles(split.j, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
@@ -7398,7 +6776,7 @@ DESCRIPTION = runtime.Description(
                         "split.g",
                         "split.j",
                         "dtype(call.int)",
-                        "fit(B, min(2 * gpu.tile // max(next_power_of_2(split.g), tile.j), B // (2 * gpu.sms)))",
+                        "tile.b",
                         "next_power_of_2(split.g)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.j",

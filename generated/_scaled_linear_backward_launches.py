@@ -459,9 +459,9 @@ DESCRIPTION = runtime.Description(
                         " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
                         " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+                        " and split.k == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
+                        " float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
                         " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
@@ -2094,13 +2094,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_zero_fill", "0.0511"),
                 ("fitted.gemm_hopper_load", "0.301"),
                 ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_promotes", "1.2"),
+                ("fitted.gemm_hopper_promotes", "1.59"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
                 ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.0349"),
-                ("fitted.gemm_hopper_contention", "0.146"),
-                ("fitted.gemm_hopper_step_cycles", "49.7"),
-                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
                 ("fitted.gemm_hopper_gather_cycles", "674.0"),
                 ("fitted.gemm_hopper_tile_cycles", "208.0"),
                 ("fitted.gemm_hopper_partials", "5.4"),

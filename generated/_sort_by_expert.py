@@ -581,4 +581,4 @@ def sort_by_expert_looped_2(
     tl.store(starts_ptr + e * starts_stride_0, total.to(tl.int32), e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="414a5580cc15")
+KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="58d32253904c")

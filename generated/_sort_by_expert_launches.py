@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sort_by_expert",
-    digest="414a5580cc15",
+    digest="58d32253904c",
     signature=runtime.Signature(
         types=(
             ("I", ("i32", "i64")),
@@ -48,7 +48,7 @@ DESCRIPTION = runtime.Description(
                         "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
                         (
-                            "fit(16, launch.elements // 64) if launch.elements >= 1024"
+                            "fit(16, launch.elements // 64) if P > 64 and launch.elements >= 1024"
                             " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
@@ -3084,7 +3084,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="4077c87a72ea",
+            digest="035635b1469f",
             preferred="not (P <= 4096 and next_power_of_2(max(P, 1)) <= 4096 and next_power_of_2(P) <= 16384)",
             knobs=(
                 runtime.Knob(
@@ -3120,10 +3120,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(E + 1, 2 * gpu.tile // fit(P, 1 if P <= 9"
-                        " else min(2 * gpu.tile // (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256)))"
-                    ),
+                    "fit(E + 1, 2 * gpu.tile // tile.p)",
                 ),
                 runtime.Knob(
                     "warps",
@@ -3149,238 +3146,222 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part14,"
-                " estimate.part19, (estimate.part20 *"
-                " (estimate.part22 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(P, tile.r)) * (0.0 + log2(float(estimate.part8)) *"
-                " (fitted.select_pass_crossings * 12.0)) + 0.0) * fitted.nest_shuffle_latency + estimate.part18 *"
-                " estimate.part23 + estimate.part13) + max(estimate.part20 * estimate.part22 - 1.0, 0.0) *"
+                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part15,"
+                " estimate.part20, (estimate.part21 *"
+                " (estimate.part23 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(P, tile.r)) * (0.0 + log2(float(estimate.part9)) *"
+                " (fitted.select_pass_crossings * 12.0)) + 0.0) * fitted.nest_shuffle_latency + estimate.part19 *"
+                " estimate.part24 + estimate.part14) + max(estimate.part21 * estimate.part23 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, 1.0 * fitted.nest_dispatch / rate.clock) +"
-                " fitted.nest_not_overlapped * (estimate.part14 + estimate.part19 + 1.0 * fitted.nest_dispatch /"
+                " fitted.nest_not_overlapped * (estimate.part15 + estimate.part20 + 1.0 * fitted.nest_dispatch /"
                 " rate.clock)) + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(P * bytes_of(I)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(P * bytes_of(I)), 1.0),"
-                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part37, estimate.part41,"
-                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part34)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part40 * estimate.part23 + estimate.part36) +"
-                " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part41 + estimate.part44))"
+                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part35, estimate.part39,"
+                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38 * estimate.part24 + estimate.part34) +"
+                " max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part42) + fitted.nest_not_overlapped *"
+                " (estimate.part35 + estimate.part39 + estimate.part42))"
             ),
             terms=(
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.r * tile.p, tile.e * fit(P, 1 if P <= 9"
-                        " else min(2 * gpu.tile // (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256)))"
-                    ),
-                ),
+                ("launch.elements", "max(tile.r * tile.p, tile.e * tile.p)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "cdiv(P, tile.r) * cdiv(P, tile.p) * 12"),
                 ("estimate.part2", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
                 ("estimate.part3", "1.0 * estimate.part2 * float(bytes_of(I))"),
-                ("estimate.part4", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
                 (
-                    "estimate.part5",
+                    "estimate.part4",
+                    (
+                        "estimate.part3 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part2 if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
+                    ),
+                ),
+                ("estimate.part5", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
+                (
+                    "estimate.part6",
                     (
                         "min(max(0 if stride1.ids == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
                         " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16)"
                     ),
                 ),
-                ("estimate.part6", "min(min(estimate.part5, 16 // bytes_of(I)) if stride1.ids == 1 else 1, tile.p)"),
+                ("estimate.part7", "min(min(estimate.part6, 16 // bytes_of(I)) if stride1.ids == 1 else 1, tile.p)"),
                 (
-                    "estimate.part7",
-                    "max(min(estimate.part6, min(tile.r * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part8",
+                    "max(min(estimate.part7, min(tile.r * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part7))"),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part8))"),
                 (
-                    "estimate.part9",
-                    "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.p)))",
+                    "estimate.part10",
+                    "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.p)))",
                 ),
-                ("estimate.part10", "float(cdiv(tile.p, estimate.part8) * estimate.part9)"),
+                ("estimate.part11", "float(cdiv(tile.p, estimate.part9) * estimate.part10)"),
                 (
-                    "estimate.part11",
+                    "estimate.part12",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers)"
-                        " * float(cdiv(tile.p, estimate.part8)) + estimate.part10 + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part8)), 0.0 + fitted.nest_registers * float(estimate.part9))"
+                        " max(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers)"
+                        " * float(cdiv(tile.p, estimate.part9)) + estimate.part11 + fitted.nest_registers *"
+                        " float(cdiv(tile.p, estimate.part9)), 0.0 + fitted.nest_registers * float(estimate.part10))"
                     ),
                 ),
-                ("estimate.part12", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part13", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
-                        "(0.0 + float(estimate.part1) * (0.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if stride1.ids == 1 else 1.0) *"
-                        " float(bytes_of(I)))) * 1.0 / 1.0) + float(cdiv(P, tile.r)) *"
-                        " (0.0 + 1.0 * estimate.part4 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 *"
-                        " estimate.part4 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part4 if stride1.rows == 1 else 1.0) * 4.0))) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part11 -"
-                        " min(min(estimate.part11, 255.0), estimate.part12)) * float(config.warps * gpu.warp_size) *"
+                        "(0.0 + float(estimate.part1) * (0.0 + estimate.part4 * 1.0 / 1.0) + float(cdiv(P, tile.r)) *"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 *"
+                        " estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part5 if stride1.rows == 1 else 1.0) * 4.0))) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part12 -"
+                        " min(min(estimate.part12, 255.0), estimate.part13)) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part1, cdiv(P, tile.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part14", "float(cdiv(1, gpu.sms)) * estimate.part13 / rate.clock"),
-                ("estimate.part15", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part16", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
-                ("estimate.part17", "min(min(estimate.part5, 4) if stride1.rows == 1 else 1, tile.r)"),
+                ("estimate.part15", "float(cdiv(1, gpu.sms)) * estimate.part14 / rate.clock"),
+                ("estimate.part16", "config.stages if estimate.part8 > 1 else 1"),
+                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
+                ("estimate.part18", "min(min(estimate.part6, 4) if stride1.rows == 1 else 1, tile.r)"),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part1) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.p, estimate.part8) * 12) + estimate.part10 *"
+                        " (fitted.nest_issue * (float(cdiv(tile.p, estimate.part9) * 12) + estimate.part11 *"
                         " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part8), estimate.part6)) / 1.0)"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part9), estimate.part7)) / 1.0)"
                         " + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part15 > 1 else 0.0))) + float(cdiv(P, tile.r)) *"
-                        " (fitted.nest_issue * float(estimate.part9 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(estimate.part9) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part16)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part16)) / 1.0) +"
-                        " (0.0 + float(estimate.part9) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part8 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part7)) else 0.0)) *"
+                        " (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0))) + float(cdiv(P, tile.r)) *"
+                        " (fitted.nest_issue * float(estimate.part10 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(estimate.part10) +"
+                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part17)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part17)) / 1.0) +"
+                        " (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part8)))) +"
+                        " (fitted.nest_across_warps if estimate.part9 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part8)) else 0.0)) *"
                         " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
-                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 / rate.lanes /"
+                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
                         "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part11, 255.0), estimate.part12), rate.threads) /"
+                        " min(min(estimate.part12, 255.0), estimate.part13), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part15 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part21", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                ("estimate.part22", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     (
                         "0.0 + float(estimate.part1) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part15 - 1)))) + float(cdiv(P, tile.r))"
-                        " * estimate.part21 + 1.0 * estimate.part21"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))) + float(cdiv(P, tile.r))"
+                        " * estimate.part22 + 1.0 * estimate.part22"
                     ),
                 ),
-                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part24", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
+                ("estimate.part24", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part25", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
+                ("estimate.part26", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part27", "gcd(16, P, E + 1)"),
+                ("estimate.part28", "max(estimate.part27 if estimate.part27 < 16 else 1, 1)"),
                 (
-                    "estimate.part25",
-                    "fit(P, 1 if P <= 9 else min(2 * gpu.tile // (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256))",
+                    "estimate.part29",
+                    (
+                        "min(min(estimate.part28 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
+                        " if stride1.ids == 1 else 1, tile.p)"
+                    ),
                 ),
-                ("estimate.part26", "float(max(P, 1)) / float(cdiv(max(P, 1), estimate.part25))"),
-                ("estimate.part27", "1.0 * estimate.part26 * float(bytes_of(I))"),
-                ("estimate.part28", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part29", "gcd(16, P, E + 1)"),
-                ("estimate.part30", "max(estimate.part29 if estimate.part29 < 16 else 1, 1)"),
+                (
+                    "estimate.part30",
+                    "max(min(estimate.part29, min(tile.e * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
+                ),
                 (
                     "estimate.part31",
-                    (
-                        "min(min(estimate.part30 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
-                        " if stride1.ids == 1 else 1, estimate.part25)"
-                    ),
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part30, tile.p)))",
                 ),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(estimate.part31, min(tile.e * estimate.part25, estimate.part25) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part30))"),
                 (
                     "estimate.part33",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part32, estimate.part25)))",
-                ),
-                ("estimate.part34", "min(config.warps * gpu.warp_size, cdiv(estimate.part25, estimate.part32))"),
-                (
-                    "estimate.part35",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part33)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(estimate.part25, estimate.part34)) +"
-                        " float(cdiv(estimate.part25, estimate.part34) * estimate.part33) + fitted.nest_registers *"
-                        " float(cdiv(estimate.part25, estimate.part34)))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part31)) +"
+                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.p, estimate.part32)) +"
+                        " float(cdiv(tile.p, estimate.part32) * estimate.part31) + fitted.nest_registers *"
+                        " float(cdiv(tile.p, estimate.part32)))"
                     ),
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part34",
                     (
-                        "(0.0 + float(cdiv(P, estimate.part25)) *"
-                        " (0.0 + estimate.part27 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part26 if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) *"
+                        "(0.0 + float(cdiv(P, tile.p)) * (0.0 + estimate.part4 *"
                         " (fitted.nest_l1_hit if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part28 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part28 if stride1.starts == 1 else 1.0) *"
+                        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part26 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part26 if stride1.starts == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part35 - min(min(estimate.part35, 255.0), estimate.part12)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(P, estimate.part25), 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33 - min(min(estimate.part33, 255.0), estimate.part13)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(P, tile.p), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part37", "float(estimate.part24) * estimate.part36 / rate.clock"),
-                ("estimate.part38", "config.stages if estimate.part32 > 1 else 1"),
+                ("estimate.part35", "float(estimate.part25) * estimate.part34 / rate.clock"),
+                ("estimate.part36", "config.stages if estimate.part30 > 1 else 1"),
                 (
-                    "estimate.part39",
+                    "estimate.part37",
                     (
-                        "min(min(estimate.part30 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
+                        "min(min(estimate.part28 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
                         " if stride1.starts == 1 else 1, tile.e)"
                     ),
                 ),
                 (
+                    "estimate.part38",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(P, tile.p)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part32) * 6 + cdiv(tile.p, estimate.part32)"
+                        " * estimate.part31 * 4) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.p, estimate.part32), estimate.part29)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part36 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part37)) +"
+                        " (0.0 if min(estimate.part37, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
+                        " (0.0 + float(estimate.part31) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part30)))) +"
+                        " (fitted.nest_across_warps if estimate.part32 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part30)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    "float(estimate.part25 * config.warps * gpu.warp_size) * estimate.part38 / rate.lanes / rate.clock",
+                ),
+                (
                     "estimate.part40",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(P, estimate.part25)) *"
-                        " (fitted.nest_issue * float(cdiv(estimate.part25, estimate.part34) * 6 +"
-                        " cdiv(estimate.part25, estimate.part34) * estimate.part33 * 4) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part25, estimate.part34),"
-                        " estimate.part31)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part38 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part33))) / 1.0) +"
-                        " (0.0 + float(estimate.part33) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(estimate.part25, estimate.part32)))) +"
-                        " (fitted.nest_across_warps if estimate.part34 >"
-                        " min(gpu.warp_size, cdiv(estimate.part25, estimate.part32)) else 0.0)) * 1.0) + 0.0))"
+                        "max(float(estimate.part25) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part33, 255.0), estimate.part13), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part41",
-                    "float(estimate.part24 * config.warps * gpu.warp_size) * estimate.part40 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part42",
                     (
-                        "max(float(estimate.part24) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part35, 255.0), estimate.part12), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part38 - 1) * (0.0 + estimate.part27), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "0.0 + float(cdiv(P, tile.p)) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 * estimate.part22"
                     ),
                 ),
-                (
-                    "estimate.part43",
-                    (
-                        "0.0 + float(cdiv(P, estimate.part25)) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))) + 1.0 *"
-                        " estimate.part21"
-                    ),
-                ),
-                ("estimate.part44", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part42", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.select_pass_crossings", "4.46"),
@@ -3392,9 +3373,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
@@ -3460,27 +3441,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("ids", "starts"),
                     scalars=(),
                     values=(
-                        "P",
-                        "dtype(call.int)",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E + 1)",
-                        "config.overlap",
-                        (
-                            "cdiv(fit(P, 1 if P <= 9 else min(2 * gpu.tile //"
-                            " (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256)), 16)"
-                        ),
-                        "gcd(16, P, E + 1) if gcd(16, P, E + 1) < 16 else 1",
-                        (
-                            "fit(P, 1 if P <= 9 else min(2 * gpu.tile //"
-                            " (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256))"
-                        ),
-                        "config.stages",
-                        (
-                            "divides(fit(P, 1 if P <= 9 else"
-                            " min(2 * gpu.tile // (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256)), P)"
-                        ),
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "P", "dtype(call.int)", "tile.e", "E", "divides(tile.e, E + 1)", "config.overlap",
+                        "cdiv(tile.p, 16)", "gcd(16, P, E + 1) if gcd(16, P, E + 1) < 16 else 1", "tile.p",
+                        "config.stages", "divides(tile.p, P)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

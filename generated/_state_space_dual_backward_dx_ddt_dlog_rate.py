@@ -6723,4 +6723,4 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_row_4(
             )
 
 
-KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="a365df449305")
+KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="600ff3ea821a")

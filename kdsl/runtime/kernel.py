@@ -99,15 +99,15 @@ class Kernel:
                     facts += (at % 16, at < _BEYOND_ANY_OFFSET, type(t), t.dtype, t.device, t.requires_grad, t.is_neg())
                     views.append((t.shape, t.stride()))
             casts = is_any_autocast_enabled() and autocast.state()
-            key: _Key | None = (*facts, casts, self._may_avoid_atomics and is_deterministic())
+            key: _Key = (*facts, casts, self._may_avoid_atomics and is_deterministic())
             family = self._families.get(key)
         except (AttributeError, TypeError, RuntimeError):  # such arguments are traced or refused
-            key = family = None
+            key, family = (), None
         if family is None:
             if (symbolic_call := self._symbolic_call((tensors, scalars, options), traceable)) is not None:
                 return symbolic_call(tensors, scalars)
             family = self._family_of((tensors, scalars, options))
-            if key is not None:
+            if key:
                 self._families[key] = family
         warm, warm_up = family
         call = warm.get(sizes := tuple(views))

@@ -64,9 +64,10 @@ def test_opcheck(name, device):
         inputs[each].requires_grad_()
     # PyTorch's schema test compares the arguments with operators that fp8 lacks.
     has_fp8 = any(isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize == 1 for x in inputs.values())
-    tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"] + ["test_schema"] * (
-        not has_fp8
-    )
+    tests = ["test_autograd_registration", "test_faketensor"] + ["test_schema"] * (not has_fp8)
+    # Its AOT test adds every result into the first, which a router's integers cannot take.
+    is_router = kernel.gradient_inputs and kernel.outputs[0].element.choices == ("i32",)
+    tests += ["test_aot_dispatch_dynamic"] * (not is_router)
     results = torch.library.opcheck(getattr(torch.ops.kdsl, name).default, (), inputs, test_utils=tests)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -15,7 +15,7 @@ from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import Fusion, Launch, Tiling, is_part
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import F32, FALSE, ONE, TRUE, Const, Given, Index, Load, Option, walk
+from kdsl.semantics.expr import F32, FALSE, ONE, TRUE, Const, Given, Index, Load, Option, Selection, axes_in_order, walk
 from kdsl.semantics.formula import Formula, cdiv, config, divides, fit, gpu, largest, maximum, minimum, where
 from kdsl.semantics.guards import when_used
 
@@ -23,7 +23,7 @@ from kdsl.semantics.guards import when_used
 MERGE_TILE, MERGE_WIDTH = 4096, 32
 _SMALL_TILE = 512
 _NARROW, _MEDIUM = 64, 256  # along a contiguous index, of which the first is a cache line or two
-_SHARING_ROWS, _LONG_SORT = 16, 1024
+_SHARING_ROWS, _FEW_RANKS, _LONG_SORT = 16, 64, 1024
 _PLACES = 128  # one for each thread of four warps
 _LONG_TILES, _LONG_HEAVY_TILES = (8192, 16384, 32768), (4096, 8192)
 _EASY_ROW, _LONGEST_HELD_ROW, _LARGEST_HELD_PLANE = 8192, 16384, 32768
@@ -235,7 +235,10 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
             fewer = where(peeling.vector > 1, usual, fewer)  # those loads take a register for each element
         return where(gpu.tile < ELEMENTS, fewer, usual), fewer
     if ordered_indices(fusion):  # each of its many steps crosses the warps
-        most = where(ELEMENTS >= _LONG_SORT, fit(16, ELEMENTS // 64), usual)  # a lone long sort is bound by latency
+        # A lone long sort is bound by latency. A few maxima in turn are quickest within a warp.
+        ranks = axes_in_order(*(each.rank for each in fusion.reducers if isinstance(each, Selection)))
+        is_sort = build.any_of(each.hi > _FEW_RANKS for each in ranks if each.hi.is_static)
+        most = where(is_sort & (ELEMENTS >= _LONG_SORT), fit(16, ELEMENTS // 64), usual)
         return usual, fit(16, ELEMENTS // 512), fewer, most
     if not _is_light(launch):
         if (column := column_length(fusion, launch.tiling)) is None:
