@@ -176,9 +176,10 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (2, 4, 8, 16),
                     (
-                        "(8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
-                        " if config.variant_1 == 'chunked'"
-                        " else (8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
+                        "(8 if max(next_power_of_2(D), 16) * tile.e_1 > (4096 if gpu.capability >= 100 else 8192)"
+                        " else 4) if config.variant_1 == 'chunked'"
+                        " else (8 if max(next_power_of_2(D), 16) * tile.e_1 >"
+                        " (4096 if gpu.capability >= 100 else 8192) else 4)"
                         " if config.variant_1 == 'chunked_staged' else 4"
                     ),
                     group="_1",
@@ -308,9 +309,10 @@ DESCRIPTION = runtime.Description(
                     "warps_2",
                     (2, 4, 8, 16),
                     (
-                        "(8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
-                        " if config.variant_2 == 'chunked'"
-                        " else (8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
+                        "(8 if max(next_power_of_2(D), 16) * tile.e_2 > (4096 if gpu.capability >= 100 else 8192)"
+                        " else 4) if config.variant_2 == 'chunked'"
+                        " else (8 if max(next_power_of_2(D), 16) * tile.e_2 >"
+                        " (4096 if gpu.capability >= 100 else 8192) else 4)"
                         " if config.variant_2 == 'chunked_staged' else 4"
                     ),
                     group="_2",

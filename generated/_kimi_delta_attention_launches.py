@@ -77,7 +77,11 @@ DESCRIPTION = runtime.Description(
                         " ((max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T))), 16)"
                     ),
                 ),
-                runtime.Knob("warps", (2, 4, 8, 16), "8 if max(next_power_of_2(D), 16) * tile.e > 8192 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (2, 4, 8, 16),
+                    "8 if max(next_power_of_2(D), 16) * tile.e > (4096 if gpu.capability >= 100 else 8192) else 4",
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
@@ -267,7 +271,11 @@ DESCRIPTION = runtime.Description(
                         " ((max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T))), 16)"
                     ),
                 ),
-                runtime.Knob("warps", (2, 4, 8, 16), "8 if max(next_power_of_2(D), 16) * tile.e > 8192 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (2, 4, 8, 16),
+                    "8 if max(next_power_of_2(D), 16) * tile.e > (4096 if gpu.capability >= 100 else 8192) else 4",
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4),

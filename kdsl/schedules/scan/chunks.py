@@ -73,10 +73,11 @@ def _variant(name: str, summary: str, launch: Launch, body: Chunked) -> Variant:
     widest = gpu.shared_bytes // (4 * depth * size)
     usual = maximum(fit(build.length(matrix.columns), minimum(64, widest)), SHORTEST_DOT)  # the rows of a wgmma
     chunk = KnobRange(length, CHUNKS, maximum(fit(fit(steps, 64), room // row_bytes), SHORTEST_DOT))
+    most_for_four_warps = where(gpu.capability >= 100, 4096, 8192)  # of a state's tile; Blackwell spills sooner
     knobs = (
         KnobRange(width, _COLUMNS, usual),
         *([] if sweep.saving else [chunk]),  # the launch that reads the checkpoints sets their spacing
-        KnobRange(config.warps, (2, 4, 8, 16), where(depth * width > 8192, 8, 4)),
+        KnobRange(config.warps, (2, 4, 8, 16), where(depth * width > most_for_four_warps, 8, 4)),
         KnobRange(config.stages, (1, 2, 3, 4), ONE if has_inner_loop else where(3 * length * row_bytes <= room, 2, 1)),
         overlap_knob(),
     )
