@@ -12,7 +12,7 @@ from functools import cached_property
 
 from kdsl.diagnostics import Span
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, axes_in_order, substitute, walk
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Op, Reduce, Tensor, axes_in_order, substitute, walk
 from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.polynomial import polynomial
@@ -104,7 +104,8 @@ def extents_of(access: Load) -> list[tuple[Expr, Expr]]:
         elif any(state.is_read_at(each, access) for each in (state.start_time, state.last_time)):
             found.append((ZERO, ONE))  # even an empty range has these two
         else:
-            found.append((subscript - lo + int(state.direction > 0), hi - lo + 1))
+            steps = hi - lo if (hi - lo).is_static else Op("maximum", (hi - lo, ZERO))  # a loaded end may be too low
+            found.append((subscript - lo + int(state.direction > 0), steps + 1))
     return found
 
 

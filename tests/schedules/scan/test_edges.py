@@ -196,3 +196,16 @@ def test_a_gradient_keeps_a_state_for_each_chunk_and_not_each_step(build, device
     gradients = (torch.autograd.grad(each.square().sum(), (leaves, g), retain_graph=True) for each in (found, wanted))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-2)
     assert chosen[-1] == "checkpointed_chunks"
+
+
+def test_the_start_can_be_read_where_a_loaded_end_is_before_the_first_step(build, device):
+    text = """
+    kernel f(x: f32[B, L], first: f32[B], lens: i32[B]) -> (y: f32[B]):
+        for b, t in 1..lens[b]:
+            state h[b, t] = 0.5 * h[b, t - 1] + x[b, t] from first[b]
+        y[b] = h[b, maximum(lens[b], 1) - 1]
+    """
+    x, first = torch.ones(3, 4, device=device), torch.tensor([8.0, 16, 32], device=device)
+    inputs = {"x": x, "first": first, "lens": torch.tensor([3, 0, -5], dtype=torch.int32, device=device)}
+    assert build(text).module.f(**inputs).tolist() == [3.5, 16, 32]
+    build(text).check("f", inputs)
