@@ -96,9 +96,10 @@ class ReversePass:
 
     def _own_adjoint(self, total: Reduce, terms: list[Term]) -> Expr:
         """Of a logsumexp that the spec uses by itself, apart from its softmax."""
-        own = (each for each in terms if each not in self._deltas)
-        parts = [summed(each, total.reach, self._forward.prover, self._names, must_know_if_empty=False) for each in own]
-        return guarded(*added([(each.guard, each.value) for each in parts])) if parts else NOTHING
+        if not (own := [each for each in terms if each not in self._deltas]):
+            return NOTHING
+        adjoint = self._added_up(total, own, must_know_if_empty=False)
+        return guarded(adjoint.guard, adjoint.value)
 
     def _depends_on_an_input(self, node: Expr) -> bool:
         if isinstance(node, Load):
@@ -140,14 +141,22 @@ class ReversePass:
             return False
         if not reduces(node) and self._forward.is_like_a_bias(node):
             return True
+        is_product = isinstance(node, Op) and node.op == "*" and not reduces(node) and not self._forward.scores
+        if is_product and any(self._is_active(each) and not each.axes for each in node.children):
+            return True  # a learned scalar's gradient is then one sum, which can share a pass, and not two nested
         if isinstance(node, Op) and node.op in ("*", "/"):
             return is_scale(node.args[1]) or (node.op == "*" and is_scale(node.args[0]))
         return isinstance(node, Cast) or (isinstance(node, Op) and node.op in ("+", "-", "neg", "tf32"))
 
-    def _adjoint(self, node: Expr, terms: list[Term]) -> Term:
+    def _added_up(self, node: Expr, terms: list[Term], must_know_if_empty: bool) -> Term:
         """All the terms as one, over the node's own indices."""
-        parts = [summed(each, node.reach, self._forward.prover, self._names, must_know_if_empty=True) for each in terms]
+        parts = [summed(each, node.reach, self._forward.prover, self._names, must_know_if_empty) for each in terms]
         guard, value = added([(each.guard, each.value) for each in parts])
+        return Term(parts[0].indices, guard, value, parts[0].rounding if len(parts) == 1 else None)
+
+    def _adjoint(self, node: Expr, terms: list[Term]) -> Term:
+        total = self._added_up(node, terms, must_know_if_empty=True)
+        guard, value = total.guard, total.value
         if self._forward.has_dot(node):
             # A test of the node itself has evaluated it anyway, and as a mask it would cost the tensor cores.
             tested = next((at for at, each in enumerate(guard) if node in walk(each)), len(guard))
@@ -155,8 +164,7 @@ class ReversePass:
             guard, value = (*guard[:tested], *masks), guarded(guard[tested:], value)
         if node in self._names:
             self._names.named(value, f"d{self._names[node]}")
-        term = Term(parts[0].indices, guard, value, parts[0].rounding if len(parts) == 1 else None)
-        return self._storage.shared(node, term)
+        return self._storage.shared(node, replace(total, guard=guard, value=value))
 
     def _flows(self, node: Expr, term: Term) -> _Flows:
         totals = self._forward.totals

@@ -11,13 +11,14 @@ from kdsl.analysis.subscripts import as_division, exact_quotient, expression_of,
 from kdsl.diagnostics import Span
 from kdsl.gradients.ranges import in_range, segment_around
 from kdsl.gradients.rewriting import Names, unlike
+from kdsl.gradients.slices import Use, is_slice, slices_of
 from kdsl.gradients.terms import Term, guarded, is_proved, is_safe_anywhere, merged, summed, with_safe_bounds
 from kdsl.semantics import build
 from kdsl.semantics.accesses import write_of
 from kdsl.semantics.aliasing import shared_indices
 from kdsl.semantics.expr import (
+    F32,
     ONE,
-    TRUE,
     ZERO,
     Const,
     Expr,
@@ -32,13 +33,13 @@ from kdsl.semantics.expr import (
     substitute,
     walk,
 )
+from kdsl.semantics.guards import Conditions
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial, sort_key
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.segments import segments_of
 
-_Use = tuple[tuple[Expr, ...], Term]  # a load's subscripts, and a term of its adjoint
 _FIRST_TAG = 500  # clear of those that the checker gives out
 _MOST_CASES = 3  # conditions in one load's subscripts, each of which doubles its terms
 
@@ -49,10 +50,19 @@ class Inverter:
         self.requirements: dict[Expr, None] = {}  # on the options that it has divided by
 
     def equations(self, target: Tensor, terms: Sequence[tuple[Load, Term]]) -> list[Equation]:
-        uses = [(load.subscripts, term) for load, term in terms]
+        return self._equations(target, [(load.subscripts, term) for load, term in terms])
+
+    def _equations(self, target: Tensor, uses: Sequence[Use]) -> list[Equation]:
         direct = self._joined(target, [self._as_written(target, *use) for use in uses])
         if self._are_plain_stores(direct):
             return direct
+        by_slices = [
+            each.in_the_tensor(equation)
+            for each in slices_of(target, uses, self._prover)
+            for equation in self._equations(each.view, each.uses_among(uses, self._prover, self._names))
+        ]
+        if by_slices and not any(each.accumulates for each in by_slices) and self._are_plain_stores(by_slices):
+            return by_slices
         cases = [case for use in uses for case in self._cases(*use, _MOST_CASES)]
         outer: dict[object, Index] = {}
         equations = self._joined(target, [self._inverted(target, *case, outer) for case in cases])
@@ -73,7 +83,7 @@ class Inverter:
         term = replace(solver.term, indices=(*solver.outer, *solver.term.indices), guard=guard)
         return summed(term, solver.outer, self._prover, self._names, must_know_if_empty=False)
 
-    def _as_written(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term) -> _Use:
+    def _as_written(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term) -> Use:
         element = Load(target, subscripts)
         is_in_range = is_safe_anywhere(element) or all(map(_is_whole_or_ragged, subscripts))
         term = summed(term, element.reach, self._prover, self._names, not is_in_range)
@@ -81,14 +91,14 @@ class Inverter:
         changes = {old: new for old, new in zip(term.indices, safe.indices, strict=True) if old is not new}
         return self._names.substituted(element, changes).children, safe
 
-    def _joined(self, target: Tensor, uses: Sequence[_Use]) -> list[Equation]:
+    def _joined(self, target: Tensor, uses: Sequence[Use]) -> list[Equation]:
         """One equation for each form of subscripts."""
         equations = []
         for subscripts in dict.fromkeys(each for each, _ in uses):
             (term,) = merged(term for own, term in uses if own == subscripts)
             guard = tuple(each for each in term.guard if each is not target.condition)
-            is_whole = is_dense(subscripts, target)
-            predicate, value = (TRUE, guarded(guard, term.value)) if is_whole else (build.all_of(guard), term.value)
+            masking = _masking_conditions(Load(target, subscripts), guard)
+            predicate, value = build.all_of(guard[:masking]), guarded(guard[masking:], term.value)
             equations.append(Equation(target, subscripts, value, term.indices, predicate, False, self._span))
         return equations
 
@@ -98,7 +108,7 @@ class Inverter:
         pairs = itertools.combinations(map(write_of, equations), 2)
         return all(shared_indices(first, second, self._prover) is None for first, second in pairs)
 
-    def _cases(self, subscripts: tuple[Expr, ...], term: Term, depth: int) -> Iterator[_Use]:
+    def _cases(self, subscripts: tuple[Expr, ...], term: Term, depth: int) -> Iterator[Use]:
         """A use for each side of the conditions in the subscripts."""
         choice = next((each for at in subscripts for each in polynomial(at).atoms if isinstance(each, Select)), None)
         if choice is None or not depth:
@@ -108,7 +118,7 @@ class Inverter:
             chosen = tuple(build.refolded(each, {choice: side}) for each in subscripts)
             yield from self._cases(chosen, term.where(condition), depth - 1)
 
-    def _inverted(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term, outer: dict[object, Index]) -> _Use:
+    def _inverted(self, target: Tensor, subscripts: tuple[Expr, ...], term: Term, outer: dict[object, Index]) -> Use:
         """`outer` has the indices of the gradient's equations, which all the uses share."""
         solver = _Solver(term, self._prover, self._names, subscripts)
         if (found := solver.solve(target.shape)) is None:
@@ -121,6 +131,17 @@ class Inverter:
             changes[index] = outer.setdefault(place, unlike(plain, *outer.values()))
         indices = tuple(each for each in changes.values() if isinstance(each, Index))
         return tuple(changes[each] for each in found), replace(term.substituted(changes, self._names), indices=indices)
+
+
+def _masking_conditions(element: Load, guard: Conditions) -> int:
+    """How many mask the store. Where the rest fail it stores 0, which spares clearing the gradient first."""
+    if is_dense(element.subscripts, element.tensor):
+        return 0
+    places = zip(element.subscripts, element.tensor.shape, strict=True)
+    if not all(_is_whole_or_ragged(at) or is_slice(at, size, Prover()) for at, size in places):
+        return len(guard)
+    on_floats = (at for at, each in enumerate(guard) if any(load.types == F32 for load in loads_in(each)))
+    return next(on_floats, len(guard))
 
 
 def _is_whole_or_ragged(subscript: Expr) -> bool:
@@ -256,7 +277,7 @@ class _Solver:
         return expression_of(form[1] + polynomial(index.lo)) if form and form[0] == polynomial(ONE) else None
 
     def _is_remainder(self, value: Expr, divisor: Expr) -> bool:
-        return not in_range(value, Index("", ZERO, divisor), self._prover.assuming((), self.term.indices))
+        return not in_range(value, Index("", ZERO, divisor), self._prover.assuming(self.term.guard, self.term.indices))
 
     def _eliminate(self, index: Index, value: Expr, known: dict[Expr, Expr] | None = None, *needed: Expr) -> bool:
         """Puts the value in the index's place, where it lies in the index's range."""

@@ -39,8 +39,10 @@ from kdsl.semantics.ops import COMPARISONS
 from kdsl.semantics.primitives import PICKS
 from kdsl.semantics.states import state_reads
 from kdsl.transforms.scratch import has_layout, layout
+from kdsl.transforms.unrolling import is_written_out
 
 _NAMES = {"logsumexp": "lse", "attend": "attended", "sum": "z"}
+_MOST_REDONE_TAPS = 4  # of a convolution, which then cost less than its result's trip through memory
 _SOMEWHERE = Scalar("some condition", ValueType.BOOL)  # stands for one on an index that the value lacks
 
 
@@ -110,7 +112,8 @@ class Storage:
         if not isinstance(node, Reduce) or self._forward.is_as_large_as_scores(node) or self._is_a_threshold(node):
             return False
         is_costly = node.kind == "logsumexp" or isinstance(node, Selection) or self._forward.has_dot(node)
-        is_costly |= sums_windows(node) or (node.kind == "mean" and len(node.indices) > 1 and bool(node.axes))
+        is_costly |= sums_windows(node) and not is_written_out(node, _MOST_REDONE_TAPS)
+        is_costly |= node.kind == "mean" and len(node.indices) > 1 and bool(node.axes)
         return (is_costly and node.types == F32) or node in self._forward.picks
 
     def _is_a_threshold(self, node: Reduce) -> bool:
@@ -156,8 +159,10 @@ class Storage:
         closest = max(self._accesses, key=lambda each: len(each.axes.intersection(indices)))
         places = {index: place for place, subscript in enumerate(closest.subscripts) for index in subscript.axes}
         ranks = {each.rank for each in self._forward.reducers if isinstance(each, Selection)}
+        shape = closest.tensor.shape  # a group lies where its subscript, such as `h // R`, does
+        groups = {index: shape.index(index.hi) for index in indices if index.hi in shape and index not in ranks}
         leading = {index: -1 for index in indices if index in self._forward.nodes and index not in ranks}
-        return tuple(sorted(indices, key=lambda index: (leading | places).get(index, len(places))))
+        return tuple(sorted(indices, key=lambda index: (groups | leading | places).get(index, len(places))))
 
     def _reuse_output(self, equation: Equation, guards: dict[Expr, Conditions]) -> None:
         """A rounded output serves only for a softmax or its weighted values, as in PyTorch and FlashAttention."""

@@ -10,6 +10,7 @@ from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, INT, ZERO, Const, Expr, Index, Op, Reduce, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation
+from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -17,9 +18,11 @@ _MOST_NODES, _MOST_COORDINATES = 60, 4
 
 
 def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
-    if isinstance(node, Reduce) and _can_write_out(node, MOST_POINTS) and not _reads_runs(node):
-        return _written_out(node, rewriter)
-    return node
+    return _written_out(node, rewriter) if isinstance(node, Reduce) and is_written_out(node) else node
+
+
+def is_written_out(node: Reduce, most_points: int = MOST_POINTS) -> bool:
+    return _can_write_out(node, most_points) and not _reads_runs(node)
 
 
 def without_short_dots(equations: Equations, rewriter: Rewriter) -> Equations:
@@ -95,5 +98,13 @@ def _reads_runs(reducer: Reduce) -> bool:
     """Whether the reducer's points are contiguous in the largest tensors, and so are best loaded together."""
     loads = barely_reused(reducer) or loads_in(reducer.body)
     lasts = (each.subscripts[-1] for each in loads if each.subscripts and not any(each.axes < o.axes for o in loads))
-    along = ({index for index in last.axes if steps_by_one(last, index)} for last in lasts)
+    along = (
+        {index for index in last.axes if steps_by_one(last, index)} for last in lasts if not _is_pair(last, reducer)
+    )
     return any(indices and indices <= set(reducer.indices) for indices in along)
+
+
+def _is_pair(subscript: Expr, reducer: Reduce) -> bool:
+    """Whether it is `2 * j + k` for `k < 2`. Written out, the two are still one access."""
+    members = (each for each in reducer.indices if each.children == (ZERO, Const(2)))
+    return any(polynomial(subscript) == polynomial(2 * j + k) for k in members for j in subscript.axes & reducer.axes)

@@ -9,7 +9,7 @@ from kdsl.reference.derivatives import differentiate
 from kdsl.semantics import load_text
 from kdsl.tuning.gradients import mismatch_of, tolerance_of
 
-NO_GRADIENT = "it has no floating input with a gradient, or a result that is not a number"
+NO_GRADIENT = "it has no floating input with a gradient, or a result or a gradient that f32 does not hold"
 _CANCELLED = 2e-5  # what f32 leaves of terms that add up to 0
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -23,7 +23,11 @@ def by_the_derived_kernels(program, kernel, arguments, upstream):
     known = arguments | dict.fromkeys(gradient.switches, True)
     known |= reference.evaluate(program.kernel(gradient.forward), known)
     known |= {name: upstream.get(output) for output, name in gradient.upstream}
-    for step in (program.kernel(each.kernel) for each in gradient.steps):
+    (output, name), *_ = gradient.upstream
+    if known[name] is None and output in known:  # as the runtime does for an output that this call makes an integer
+        known[name] = torch.zeros_like(known[output])
+    is_empty = not any(each.numel() for each in upstream.values())
+    for step in (program.kernel(each.kernel) for each in gradient.steps if not is_empty):
         known |= reference.evaluate(
             step, {each.name: known[each.name] for each in step.parameters if each.name in known}
         )
@@ -39,6 +43,8 @@ def disagreement(program, name, arguments, with_junk=None):
     if not inputs or not all((each.float() < torch.inf).all() for each in outputs.values()):
         return NO_GRADIENT  # a logsumexp may be -inf
     wanted = differentiate(kernel, arguments, upstream, inputs)
+    if any((each.isfinite() & each.float().isinf()).any() for each in wanted.values()):
+        return NO_GRADIENT
     found = by_the_derived_kernels(program, kernel, with_junk or arguments, upstream)
     tolerance = tolerance_of(bind(kernel, arguments))
     for each in inputs:

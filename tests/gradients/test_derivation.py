@@ -116,3 +116,9 @@ def test_errors_name_their_place(signature, body, line, message, where):
     with pytest.raises(SpecError, match=message) as caught:
         derived(f"kernel f{signature}:\n    {body}\n{line}\n")
     assert caught.value.diagnostics[0].span.text.startswith(where)
+
+
+@pytest.mark.parametrize(("name", "count"), [("packed_gates", 3), ("normed_pairs", 2), ("overlapping_slices", 1)])
+def test_each_disjoint_slice_of_an_input_has_an_equation(name, count):
+    steps = map(constructs().kernel, (each.kernel for each in constructs().kernel(name).derived.steps))
+    assert sum(each.target.name == "dx" for step in steps for each in step.equations) == count
