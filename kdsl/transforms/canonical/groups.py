@@ -4,15 +4,17 @@ It is two indices where a reducer has one value for each group, and otherwise on
 """
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.subscripts import as_division, count_blocks, linear_in
 from kdsl.semantics.build import refolded
-from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, reduces, walk
+from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Load, Reduce, loads_in, reducers_in, reduces, walk
 from kdsl.semantics.kernel import Equation, expressions_of, map_equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.canonical.binders import substituted
+from kdsl.transforms.flattening import indices_along
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 _FEWEST_MEMBERS = 4  # with fewer, repeating a reducer costs less than a tile with so short a side
@@ -27,7 +29,31 @@ def canonical_groups(equations: Equations, rewriter: Rewriter) -> Equations:
     for index, run in _divided_by_reducers(equations):
         if rewriter.prover.nonnegative(run) and not (isinstance(run, Const) and int(run.value) < _FEWEST_MEMBERS):
             equations = tuple(split_into_blocks(each, index, run, rewriter) for each in equations)
+    for index, group, member in _summed_by_groups(equations):
+        equations = tuple(_split(each, index, group, member, True, rewriter) for each in equations)
     return equations
+
+
+def _summed_by_groups(equations: Equations) -> list[tuple[Index, Index, Index]]:
+    """Each index that a sum elsewhere takes in groups, with that group and member. The two can then share a pass."""
+    roots = list(expressions_of(equations))
+    if any(map(is_matmul, reducers := reducers_in(*roots))):
+        return []
+    divisions = set(map(as_division, walk(*roots)))
+    rows = {(each.tensor, at): row for each in loads_in(*roots) for at, row in _whole_rows(each)}
+    found: dict[Index, tuple[Index, Index, Index]] = {}
+    for reducer in reducers:
+        for load in loads_in(reducer.body):
+            for at in range(len(load.subscripts) - 1):
+                match indices_along(load, at), rows.get((load.tensor, at)):
+                    case (group, member), Index() as row if member in reducer.indices and group in reducer.axes:
+                        if ("//", row, member.hi) in divisions:
+                            found.setdefault(row, (row, group, member))
+    return list(found.values())
+
+
+def _whole_rows(load: Load) -> Iterator[tuple[int, Index]]:
+    return ((at, run[0]) for at in range(len(load.subscripts)) if len(run := indices_along(load, at)) == 1)
 
 
 def _divided_by_reducers(equations: Equations) -> list[tuple[Index, Expr]]:
@@ -46,12 +72,19 @@ def _divided_by_reducers(equations: Equations) -> list[tuple[Index, Expr]]:
 
 
 def split_into_blocks(equation: Equation, index: Index, run: Expr, rewriter: Rewriter) -> Equation:
-    nodes = list(walk(*equation.expressions))
-    if index not in equation.indices or any(isinstance(node, Reduce) and index in node.indices for node in nodes):
-        return equation
     count, is_whole = count_blocks(index.hi, run, loads_in(*equation.expressions), rewriter.prover)
     block, member = Index(f"{index.name}_block", ZERO, count), Index(index.name, ZERO, run, index.tag + 1)
-    parts = {("//", index, run): block, ("%", index, run): member}
+    return _split(equation, index, block, member, is_whole, rewriter)
+
+
+def _split(
+    equation: Equation, index: Index, block: Index, member: Index, is_whole: bool, rewriter: Rewriter
+) -> Equation:
+    nodes = list(walk(*equation.expressions))
+    is_reduced = any(isinstance(node, Reduce) and index in node.indices for node in nodes)
+    if index not in equation.indices or is_reduced or not {block, member}.isdisjoint((*equation.indices, *nodes)):
+        return equation
+    parts = {("//", index, member.hi): block, ("%", index, member.hi): member}
     changes: dict[Expr, Expr] = {node: parts[found] for node in nodes if (found := as_division(node)) in parts}
     folded = map_equation(equation, lambda part: refolded(part, changes))
     return in_blocks(folded, index, block, member, is_whole, rewriter)

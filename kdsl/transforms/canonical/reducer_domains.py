@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, scores_in, summand_of, widest
+from kdsl.analysis.subscripts import as_division
 from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.semantics.expr import Const, Expr, Index, Reduce, loads_in, reducers_in, reduces, rewrite, substitute
 from kdsl.semantics.kernel import expressions_of
@@ -114,6 +115,8 @@ def _unsuited_to_a_range(
         return lambda _: True  # rows that have reducers of their own are shared out as an equation's are
     sliding = [polynomial(each).atoms for each in subscripts_in(*group) if index in polynomial(each).atoms]
     beside = {atom for atoms in sliding for atom in atoms if isinstance(atom, Index)}
+    quotients = (atom for atoms in sliding for atom in atoms if as_division(atom) and not loads_in(atom))
+    beside = beside.union(*(each.axes for each in quotients))  # as a strided convolution's gradient has
     return lambda bound: not beside.isdisjoint(polynomial(bound).atoms if loads_in(bound) else bound.axes)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 from kdsl.analysis.contraction import is_matmul
-from kdsl.analysis.subscripts import as_division, certain_loads, expression_of, linear_in
+from kdsl.analysis.subscripts import as_division, certain_loads, expression_of, linear_in, steps_by_one
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Op, Reduce, conjuncts, loads_in, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial
@@ -64,6 +64,8 @@ def _strides_along(node: Reduce, index: Index, slope: int, rewriter: Rewriter) -
 def _by_quotient(node: Reduce, index: Index, rewriter: Rewriter) -> Iterator[Reduce | None]:
     """`sum(t if (t - k) % S == 0: x[(t - k) // S] * e)` as a sum along `x`, for a transposed convolution's weights."""
     for place, rest, step in _strides_along(node, index, 1, rewriter):
+        if any(steps_by_one(rest, each) for each in rest.axes):  # in `i + k` the index may be a tap, and `x` far longer
+            continue
         divisions = divisions_of(place, step, node)
         dimensions = (
             pair for each in certain_loads(node.body) for pair in zip(each.subscripts, each.tensor.shape, strict=True)
@@ -75,12 +77,13 @@ def _by_quotient(node: Reduce, index: Index, rewriter: Rewriter) -> Iterator[Red
 
 
 def _by_live_taps(node: Reduce, tap: Index, rewriter: Rewriter) -> Iterator[Reduce | None]:
-    """`sum(k if (t - k) % S == 0: e)` with `k = t % S + S * q`. A matmul is made polyphase instead."""
-    for place, rest, step in _strides_along(node, tap, -1, rewriter) if not is_matmul(node) else ():
-        turn = replace(tap, hi=build.op("cdiv", tap.hi, build.op("maximum", step, ONE)), tag=tap.tag + 1)
-        quotient = rest // step - turn
-        known = {each: quotient if op == "//" else ZERO for each, op in divisions_of(place, step, node).items()}
-        yield _over(node, tap, turn, rest % step + step * turn, known, rewriter)
+    """`sum(k if (t - k) % S == 0: e)` with `k = t % S + S * q`, and likewise `t + k`. A matmul's is polyphase."""
+    for slope in (-1, 1) if not is_matmul(node) else ():
+        for place, rest, step in _strides_along(node, tap, slope, rewriter):
+            turn = replace(tap, hi=build.op("cdiv", tap.hi, build.op("maximum", step, ONE)), tag=tap.tag + 1)
+            first, quotient = (rest, rest // step - turn) if slope < 0 else (-rest, (rest + step - 1) // step + turn)
+            known = {each: quotient if op == "//" else ZERO for each, op in divisions_of(place, step, node).items()}
+            yield _over(node, tap, turn, first % step + step * turn, known, rewriter)
 
 
 def _by_overlapping_frames(node: Reduce, frame: Index, rewriter: Rewriter) -> Iterator[Reduce | None]:
