@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from kdsl.analysis.contraction import is_matmul, streams_in
+from kdsl.analysis.contraction import is_matmul, scores_in, streams_in
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Load, Reduce, loads_in, reducers_in, reduces
 from kdsl.semantics.kernel import Equation, expressions_of
@@ -23,7 +23,16 @@ def when_tiny(equations: Sequence[Equation]) -> Expr:
 def has_only_thin_matmuls(equations: Sequence[Equation]) -> bool:
     """Whether each has a few rows or a few columns in every call, so that a loop nest may be the quicker."""
     matmuls = list(filter(is_matmul, reducers_in(*expressions_of(equations))))
-    return bool(matmuls) and all(map(barely_reused, matmuls)) and not streams_in(equations)
+    if streams := streams_in(equations):
+        return not matmuls and all(map(_pools_its_keys, streams))
+    return bool(matmuls) and all(map(barely_reused, matmuls))
+
+
+def _pools_its_keys(stream: Reduce) -> bool:
+    """Whether its keys are its values too, so that a loop nest that holds their rows reads them once."""
+    scores = scores_in(stream)
+    keys = {load.tensor for _, key in scores.values() for load in loads_in(*key)}
+    return any(load.tensor in keys for load in loads_in(*stream.children, skipping=scores))
 
 
 def barely_reused(reducer: Reduce) -> list[Load]:

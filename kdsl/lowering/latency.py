@@ -19,7 +19,8 @@ def direct_loads(block: Block, fusion: Fusion) -> list[Load]:
 
 def worth_prefetching(loads: list[Load], launch: Launch) -> list[Load]:
     """Not a gather or a strided load of a whole tile, which would take an instruction for each element."""
-    rows, wide = row_accesses(launch), launch.tiling.contiguous
+    rows, tiling = row_accesses(launch), launch.tiling
+    wide = tiling.contiguous or {index for index, at in tiling.dimensions.items() if at == tiling.rank - 1}
     return [load for load in loads if load in rows or wide.isdisjoint(load.reach)]
 
 

@@ -7,11 +7,14 @@ from kdsl.ir import ops
 from kdsl.ir.statements import If, Statement, Store
 from kdsl.ir.values import ZERO, Type, Value
 from kdsl.lowering import memory, stores
-from kdsl.lowering.parameters import INT, stride
+from kdsl.lowering.parameters import INT, constant, pointer, stride
 from kdsl.lowering.scope import Rule, Scope
+from kdsl.schedules.nest.alignment import common_multiple, row_strides
 from kdsl.schedules.nest.pairs import Pair, find_pairs
+from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, expr
 from kdsl.semantics.expr import Expr, Index, Load
+from kdsl.semantics.formula import equal
 from kdsl.semantics.kernel import Equation
 
 
@@ -58,10 +61,28 @@ def _store(scope: Scope, pair: Pair, even: Equation, odd: Equation) -> Store:
 
 def _access(scope: Scope, pair: Pair, indices: Iterable[Index], predicate: Expr = expr.TRUE) -> tuple[Value, Value]:
     tensor, index, tiling = pair.even.tensor, pair.index, scope.launch.tiling
-    row, row_mask = memory.access(scope, Load(tensor, pair.even.subscripts[:-1]), set(indices) - {index}, predicate)
+    row, row_mask = memory.access(scope, pair.row, set(indices) - {index}, predicate)
     lanes = ops.lanes(2 * scope.block(index), INT, tiling.dimensions[index], tiling.rank)
     start = scope.tile_starts[index]
     lanes = ops.named(f"{index.name}_pairs", lanes if start is ZERO else 2 * start + lanes)
     mask = ops.named(f"{index.name}_pairs_mask", lanes < 2 * scope(index.hi))
-    pointers = row + (scope(pair.base) + lanes) * stride(tensor, len(tensor.shape) - 1)
+    if pair.is_own_dimension:
+        pointers = _of_components(scope, pair, lanes, set(indices) - {index})
+    else:
+        pointers = row + (scope(pair.base) + lanes) * stride(tensor, len(tensor.shape) - 1)
     return ops.hinted(f"{tensor.name}_pair_ptrs", pointers), ops.hinted(f"{tensor.name}_pair_mask", row_mask & mask)
+
+
+def _of_components(scope: Scope, pair: Pair, lanes: Value, rows: set[Index]) -> Value:
+    """Where the last two dimensions are packed, Triton is shown that they make one row, and what it is aligned to."""
+    tensor, name, along = pair.even.tensor, pair.even.tensor.name.upper(), len(pair.row.subscripts)
+    numbers = Load(tensor, pair.even.subscripts[:-1])
+    multiple = constant(f"{name}_PAIRS_ALIGN", common_multiple(row_strides(numbers, along)))
+    start = pointer(tensor)
+    if (offset := memory.row_offset(scope, numbers)) is not ZERO:
+        start += ops.elementwise("kl.multiple_of", offset, multiple)
+    is_packed = constant(
+        f"{name}_IS_PACKED", equal(stride_of(tensor, along), 2) & equal(stride_of(tensor, along + 1), 1)
+    )
+    apart = lanes // 2 * stride(tensor, along) + lanes % 2 * stride(tensor, along + 1)
+    return scope.spanning(start, rows) + ops.choose(is_packed, lanes, apart)

@@ -287,7 +287,7 @@ def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
         return FALSE
     held = extents.held_elements(launches, with_parts=False)  # no knob is set yet
     match name:
-        case "row" | "tokens_row" | "columns" if "looped" not in rivals:
+        case "row" | "row_apart" | "tokens_row" | "columns" if "looped" not in rivals:
             return held <= _LONGEST_HELD_ROW
         case "row" if any(each.fusion.held.intersection(taps_of(each.fusion)) for each in launches):
             return FALSE
@@ -295,7 +295,7 @@ def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
             return column <= _LONGEST_HELD_COLUMN
         case "row" if len(last.fusion.held) > 1:  # its loops would be nested, and so not pipelined
             return held <= _LARGEST_HELD_PLANE
-        case "row" | "tokens_row" | "columns":
+        case "row" | "row_apart" | "tokens_row" | "columns":
             return held <= _LONGEST_HELD_ROW
         case "blocked":
             return build.all_of(map(is_short, taps_of(last.fusion)))

@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from kdsl.schedules.nest.hazards import conflicts, reads_scratch
 from kdsl.schedules.nest.selection import shared_reach, suited
-from kdsl.schedules.plan import Fusion, is_part, part_of, strided
+from kdsl.schedules.plan import Fusion, Strided, is_part, part_of, strided
 from kdsl.semantics.expr import Expr, Index, Reduce, loads_in
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms import online
@@ -85,15 +85,19 @@ def fuse_equations(
         fusion = Fusion("", tuple(members), tuple(index for index in members[0].indices if index in grid & divisible))
         ragged = next((index for index in members[0].indices if not index.is_rectangular), None)
         if splits_segments and ragged and ragged in divisible:
-            fusion = split_over_programs(fusion, (ragged,), rewriter)
+            fusion = split_over_programs(fusion, {ragged: part_of(ragged)}, rewriter)
         fusions.append(fusion)
     return fusions
 
 
-def split_over_programs(fusion: Fusion, indices: tuple[Index, ...], rewriter: Rewriter) -> Fusion:
+def strided_by(parts_of: Mapping[Index, Index]) -> dict[Index, Strided]:
+    return {index: replace(strided(index), part=part) for index, part in parts_of.items()}
+
+
+def split_over_programs(fusion: Fusion, parts_of: Mapping[Index, Index], rewriter: Rewriter) -> Fusion:
     """Several programs take the tiles of each of these loops in turn."""
-    parts = tuple(map(part_of, indices))
-    equations = (rewriter.rebind(each, {index: strided(index) for index in indices}) for each in fusion.equations)
+    parts = tuple(parts_of.values())
+    equations = (rewriter.rebind(each, strided_by(parts_of)) for each in fusion.equations)
     split = tuple(replace(each, indices=parts + each.indices) for each in equations)
     return replace(fusion, equations=split, grid=fusion.grid + parts)
 

@@ -1,4 +1,4 @@
-"""Finds accesses to `2 * i` and `2 * i + 1`. As one access they are vectorised, and as two they are not."""
+"""Finds accesses to `2 * i` and `2 * i + 1`, or to `i, 0` and `i, 1`. Only as one access are they vectorised."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kdsl.schedules.plan import Tiling
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Option, Select, walk
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, Option, Select, walk
 from kdsl.semantics.ops import DIVISIONS
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
@@ -21,6 +21,11 @@ class Pair:
     index: Index
     base: Expr
     condition: Expr
+    is_own_dimension: bool = False  # the subscripts end in `index, 0` and `index, 1` instead, as for complex numbers
+
+    @property
+    def row(self) -> Load:
+        return Load(self.even.tensor, self.even.subscripts[: -2 if self.is_own_dimension else -1])
 
 
 def find_pairs(accesses: Iterable[Load], tiling: Tiling, prover: Prover) -> list[Pair]:
@@ -44,6 +49,8 @@ def _pairings(even: Load, odd: Load, tiling: Tiling, prover: Prover) -> Iterator
     index = next((each for each in even.reach if tiling.dimensions.get(each) == tiling.rank - 1), None)
     if index is None or not index.is_rectangular or index.lo is not ZERO:
         return
+    if _are_components(even, odd, index):
+        yield Pair(even, odd, index, ZERO, TRUE, is_own_dimension=True)
     if any(index in each.reach for each in (*even.subscripts[:-1], *even.reach - {index})):
         return
     seconds = _alternatives(odd.subscripts[-1])
@@ -53,6 +60,14 @@ def _pairings(even: Load, odd: Load, tiling: Tiling, prover: Prover) -> Iterator
             steps_by_two = polynomial(first) == polynomial(base + 2 * index)
             if steps_by_two and index not in base.reach and _is_in_range(first, even.tensor.shape[-1], prover):
                 yield Pair(even, odd, index, base, condition)
+
+
+def _are_components(even: Load, odd: Load, index: Index) -> bool:
+    tensor, others = even.tensor, (*even.subscripts[:-2], *even.reach - {index})
+    if tensor.role == "scratch" or tensor.shape[tensor.folded :][-2:] != (index.hi, Const(2)):
+        return False
+    is_last = even.subscripts[-2:] == (index, ZERO) and odd.subscripts[-1] is ONE
+    return is_last and not any(index in each.reach for each in others)
 
 
 def _is_in_range(first: Expr, size: Expr, prover: Prover) -> bool:

@@ -7,10 +7,11 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kdsl.analysis.slices import covers, slice_indices
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Reduce, loads_in, rewrite, walk
 from kdsl.semantics.kernel import expressions_of
-from kdsl.semantics.polynomial import Polynomial, polynomial
+from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -34,31 +35,12 @@ def _regrouped(node: Expr, loads: list[Load]) -> Iterator[Expr]:
     start = polynomial(own.subscripts[-1]) - polynomial(index)
     alike = (each for each in loads if (each.tensor, each.subscripts[:-1]) == (own.tensor, own.subscripts[:-1]))
     by_offset = {polynomial(each.subscripts[-1]) - start: each for each in alike if index not in each.axes}
-    for offset in by_offset:
-        if (found := _runs(offset, index, by_offset)) and node.reach.isdisjoint(found[0]):
-            terms = (rewrite(node.body, {own: each}.get) for each in found[1])  # type: ignore[arg-type]
+    for indices in dict.fromkeys(tuple(slice_indices(each) or ()) for each in by_offset):
+        runs = {offset: load for offset, load in by_offset.items() if tuple(slice_indices(offset) or ()) == indices}
+        if indices and node.reach.isdisjoint(indices) and covers(runs, index.hi):
+            terms = (rewrite(node.body, {own: each}.get) for each in runs.values())  # type: ignore[arg-type]
             body = functools.reduce(functools.partial(build.op, PRIMITIVES[node.kind].merge), terms)
-            yield replace(node, indices=found[0], body=body)
-
-
-def _runs(
-    offset: Polynomial, whole: Index, by_offset: dict[Polynomial, Load]
-) -> tuple[tuple[Index, ...], list[Load]] | None:
-    """The indices and loads that reach each point of the whole once: `Z * j + k`, or `2 * j` and `2 * j + 1`."""
-    indices = [each for each in offset.atoms if isinstance(each, Index) and _is_whole(each)]
-    for outer in indices:
-        for inner in (each for each in indices if each is not outer):
-            if offset == polynomial(inner.hi * outer + inner) and polynomial(whole.hi) == polynomial(
-                inner.hi * outer.hi
-            ):
-                return (outer, inner), [by_offset[offset]]
-        if (
-            offset == polynomial(2 * outer)
-            and polynomial(whole.hi) == polynomial(2 * outer.hi)
-            and offset + 1 in by_offset
-        ):
-            return (outer,), [by_offset[offset], by_offset[offset + 1]]
-    return None
+            yield replace(node, indices=indices, body=body)
 
 
 def _is_whole(index: Index) -> bool:

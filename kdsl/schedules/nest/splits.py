@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from kdsl.schedules.nest.fusion import fuse_equations, unsplit_reducers
+from kdsl.schedules.nest.fusion import fuse_equations, strided_by, unsplit_reducers
 from kdsl.schedules.nest.rounds import distributed
 from kdsl.schedules.nest.taps import sums_windows
-from kdsl.schedules.plan import Fusion, Scratch, Strided, is_part, knob_for, part_of, strided
+from kdsl.schedules.plan import Fusion, Scratch, Strided, is_part, knob_for, part_of
 from kdsl.semantics.expr import Expr, Index, Reduce, axes_in_order, loads_in, rewrite, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.flattening import indices_in_order
@@ -159,7 +159,7 @@ def with_merges(
         span, own = equations[0].span, in_a_part(reducer)
         later = tuple(index for index in reducer.indices if index not in own.indices)
         parts = stored.parts_of(own, list(map(in_a_part, reducers)))
-        changes = {index: replace(strided(index), part=part) for index, part in parts.items()}
+        changes = strided_by(parts)
 
         def partial(state: Reduce) -> tuple[Expr, tuple[Index, ...]]:
             return rewriter.moved(state, rewriter.rebind(state, changes)), axes_in_order(state)

@@ -19,12 +19,19 @@ def taps_of(fusion: Fusion) -> list[Index]:
     reduced = dict.fromkeys(index for reducer in fusion.reducers for index in reducer.indices)
     selected = ordered_indices(fusion)
     subscripts = [each for load in largest_loads(fusion) for each in load.subscripts]
+    subscripts = [ZERO if _is_taken_whole(each, fusion) else each for each in subscripts]
     return [
         index
         for index in reduced
         if index.is_rectangular and not is_part(index) and index not in fusion.grid and index not in selected
         if (own := [each for each in subscripts if index in each.axes]) and all(_slides(each, index) for each in own)
     ]
+
+
+def _is_taken_whole(subscript: Expr, fusion: Fusion) -> bool:
+    """Whether a reducer runs over its groups and their members too, as in a norm of all heads together."""
+    is_reduced = len(subscript.axes) > 1 and any(subscript.axes.issubset(each.indices) for each in fusion.reducers)
+    return is_reduced and any(not _slides(subscript, index) for index in subscript.axes)
 
 
 def _slides(subscript: Expr, index: Index) -> bool:

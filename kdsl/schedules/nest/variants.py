@@ -7,10 +7,11 @@ from kdsl.analysis.subscripts import every_element
 from kdsl.schedules.nest import splits
 from kdsl.schedules.nest.alignment import is_contiguous
 from kdsl.schedules.nest.blocking import blocked
+from kdsl.schedules.nest.columns import column_passes
 from kdsl.schedules.nest.components import by_components
 from kdsl.schedules.nest.extents import grid_rows
-from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, split_over_programs, unsplit_reducers
-from kdsl.schedules.nest.hazards import conflicts, is_race_free, reads_scratch
+from kdsl.schedules.nest.fusion import fuse_equations, holding, unsplit_reducers
+from kdsl.schedules.nest.hazards import conflicts, is_race_free
 from kdsl.schedules.nest.regrouping import with_shared_runs
 from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.nest.tokens import over_tokens, segments_in
@@ -20,19 +21,14 @@ from kdsl.semantics.expr import (
     FALSE,
     TRUE,
     Expr,
-    Index,
     Load,
-    Reduce,
     Tensor,
-    loads_in,
     reducers_in,
     reduces,
-    walk,
 )
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.flattening import Run, accesses_of, flattened, runs_in
-from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser, scratch_like
 from kdsl.transforms.segments import offsets_of
@@ -94,8 +90,12 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
         summary = "each thread works out several rows, whose windows share their loads"
         yield Arrangement("blocked", summary, _looping(fuse_equations(copies, rewriter), rewriter))
     held = _holding_rows(equations, rewriter)
-    if any(fusion.held for fusion in held) and columns is None:
+    if any(fusion.held for fusion in held) and (columns is None or (len(held) == 1 and held[0].grid)):
         yield Arrangement("row", "each row is read once and held in registers", held)
+        apart = _holding_rows(equations, rewriter, fuse=False)
+        are_alike = len({len(each.indices) for each in equations}) == 1
+        if len(apart) > len(held) and are_alike and all(fusion.reducers for fusion in apart):
+            yield Arrangement("row_apart", "each kind of row has a launch of its own, and is held in registers", apart)
     yield _looped(plain, rewriter)
 
 
@@ -112,7 +112,16 @@ def _without_sums(equations: Equations, rewriter: Rewriter) -> Arrangement | Non
 
 def _holding_rows(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> tuple[Fusion, ...]:
     whole_rows = rewriter.apply(equations, lambda node: to_whole_rows(node, rewriter))
-    return tuple(holding(fusion, lambda _: True, rewriter) for fusion in fuse_equations(whole_rows, rewriter, fuse))
+    fusions = map(_with_whole_rows, fuse_equations(whole_rows, rewriter, fuse))
+    return tuple(holding(fusion, lambda _: True, rewriter) for fusion in fusions)
+
+
+def _with_whole_rows(fusion: Fusion) -> Fusion:
+    """Each tile of a row would repeat an inner reducer along all of it, such as the scores of a mix of a few layers."""
+    outermost = unsplit_reducers(fusion.equations)
+    reduced = {index for each in fusion.reducers if each not in outermost for index in each.indices}
+    grid = tuple(index for index in fusion.grid if index not in reduced)
+    return replace(fusion, grid=grid) if grid else fusion
 
 
 def _with_flat_forms(equations: Equations, offered: list[Arrangement], rewriter: Rewriter) -> list[Arrangement]:
@@ -218,53 +227,14 @@ def _grouped(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
 
 
 def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
-    """Reduces down the columns in the same pass that works along each row, as a norm's backward needs."""
-    crossing = (each for each in unsplit_reducers(equations) if _crosses_rows(each, equations))
-    if (column := min(crossing, key=lambda each: len(each.indices), default=None)) is None:
+    partials = splits.Partials(rewriter)
+    passes, rest = column_passes(equations, partials, rewriter)
+    if not passes:
         return None
-    equations = rewriter.apply_to(unsplit_reducers(equations), equations, lambda node: _by_rows(node, column.indices))
-    down_columns = {each for each in unsplit_reducers(equations) if each.indices == column.indices}
-    equations = rewriter.apply_to(down_columns, equations, lambda node: to_one_pass(node, rewriter.prover))
-    alike = [each for each in unsplit_reducers(equations) if each.indices == column.indices and splits.can_split(each)]
-    if any(inner in alike for each in alike for inner in walk(*each.children)):
-        return None
-    by_rows = (each for each in equations if natural_grid(each).issuperset(column.indices))
-    by_rows = (each for each in by_rows if not reads_scratch(each, equations))  # as the totals of a `+=` are
-    along = tuple(each for each in by_rows if set(alike).isdisjoint(walk(*each.expressions)))
-    partials, rest = splits.Partials(rewriter), tuple(each for each in equations if each not in along)
-    rest = splits.with_merges(set(alike), rest, partials, rewriter, stores_totals=False)
-    split = split_over_programs(Fusion("", along, ()), splits.split_indices(column), rewriter)
-    members = split.equations + tuple(partials.parts.stores.values())
-    nested = reducers_in(*expressions_of(members))
-    shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
-    shared -= {index for reducer in nested for index in reducer.indices}
-    grid = tuple(index for index in members[0].indices if index in shared - set(split.grid) and index.is_rectangular)
-    first = holding(Fusion("partials", members, grid + split.grid), lambda each: each not in column.indices, rewriter)
     final = _looping(splits.final_fusions(rest, rewriter), rewriter)
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
-    columns = Arrangement("columns", summary, (first, *final), partials.scratch, splits_batch=True)
+    columns = Arrangement("columns", summary, (*passes, *final), partials.scratch, splits_batch=True)
     return columns if is_race_free(columns.fusions, rewriter.prover) else None
-
-
-def _by_rows(total: Reduce, rows: tuple[Index, ...]) -> Reduce:
-    """A sum over rows and columns, such as a scalar's gradient, as the sum of each row's. It then shares the pass."""
-    within = tuple(index for index in total.indices if index not in rows)
-    if total.kind != "sum" or total.predicate is not TRUE or not set(rows) < set(total.indices):
-        return total
-    return Reduce("sum", rows, TRUE, replace(total, indices=within))
-
-
-def _crosses_rows(reducer: Reduce, equations: Equations) -> bool:
-    """Whether other work is done for each of the rows that this reducer runs over."""
-    if not splits.can_split(reducer) or not all(index.is_rectangular for index in reducer.indices):
-        return False
-    nested = [inner for inner in reducers_in(reducer.body) if inner.reach.issuperset(reducer.indices)]
-    along_rows = any(not reducer.reach.isdisjoint(inner.indices) for inner in nested)
-    others = (each for each in equations if reducer not in walk(*each.expressions) and reducer.reach <= {*each.indices})
-    beside = any(natural_grid(each).issuperset(reducer.indices) for each in others)
-    loads = [load for load in loads_in(reducer.body) if load.reach.issuperset(reducer.indices)]
-    down_columns = any(load.subscripts[-1].reach & reducer.reach for load in loads if len(load.subscripts) > 1)
-    return along_rows or (beside and (down_columns or not reducer.reach))
 
 
 def _snapshot(equations: Equations, rewriter: Rewriter) -> Arrangement:

@@ -14,6 +14,7 @@ from kdsl.schedules import plan_kernel
 from kdsl.tuning.checking import fault_of
 from tests.building import H100, ROOT, on
 from tests.schedules.exercising import watched
+from tests.schedules.nest.structure import access_widths, default_launches
 
 TEXT = (ROOT / "tests/schedules/nest/drafts.kspec").read_text(encoding="utf-8")
 PROGRAM = with_gradients(semantics.load_text(TEXT))
@@ -55,6 +56,21 @@ def test_a_program_takes_several_short_segments_of_uneven_lengths(build, device,
 def test_sums_share_one_pass(name):
     launches = default_of(name).variant.launches
     assert [each.fusion.purpose for each in launches].count("partials") == 1
+
+
+def test_the_sums_of_groups_share_the_pass_over_their_rows():
+    loads = [load for each in default_of("frame_sums").variant.launches for load in each.fusion.loads]
+    assert [each.tensor.name for each in loads].count("g") == 1
+
+
+def test_complex_numbers_are_loaded_as_vectors(build):
+    loads, stores = access_widths(default_launches(build(TEXT), "complex_product")[1].steps[0])
+    assert max(loads) == min(stores) == 16
+
+
+def test_complex_numbers_may_lie_in_two_planes(build, device):
+    inputs = {"x": torch.randn(2, 3, 2, 5).bfloat16().permute(1, 2, 3, 0), "f": torch.randn(3, 6, 2)[:, 1:]}
+    build(TEXT).check("complex_product", on(device, inputs))
 
 
 def test_each_lane_of_a_softmax_down_columns_may_have_only_infinities(build, device):
