@@ -1,5 +1,7 @@
 """A kernel's parameters, each with what the host passes for it. Those that end up unused are dropped."""
 
+from dataclasses import replace
+
 from kdsl.ir import ops
 from kdsl.ir.values import BOOL, F32, I32, I64, NONE, TRUE, Parameter, Role, Type, Value, lift, operator, symbol
 from kdsl.lowering.specialisation import Specialisation
@@ -63,6 +65,13 @@ def descriptor(view: View, when: Formula, suffix: str = "", guard: Value | None 
     found = _parameter(f"{view.tensor.name}{suffix}_desc", "descriptor", (view, when), None)
     exists = guard or (TRUE if when is expr.TRUE else operator("is not", found, NONE))
     return ops.guarded(found, exists), exists
+
+
+def part_descriptor(
+    view: View, block: tuple[Formula, ...], size: Formula, when: Formula, suffix: str, guard: Value = TRUE
+) -> Value:
+    """For one part of a tile that is no power of two. It is None if the part has no `size`."""
+    return descriptor(replace(view, block=block), when & (size > 0), suffix, guard)[0]
 
 
 INT = constant("INT", formula.dtype(Terms("call").int))  # the index width: tl.int64 if an address may near 2**31

@@ -15,6 +15,7 @@ from kdsl.semantics.prover import Prover
 from kdsl.transforms.flattening import Flat
 
 THREADS = config.warps * gpu.warp_size
+IS_DYNAMIC = equal(config.grid, "dynamic")  # programs take their tiles from a counter
 SLAB_NUMBER = Term("slab.number")  # the runtime sets it for each of a variant's slabs
 
 

@@ -8,7 +8,7 @@ from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.operands import is_always_given, stored_operand
 from kdsl.cost.model import rate
 from kdsl.schedules.nest.knobs import overlap_knob
-from kdsl.schedules.plan import KnobRange, Scratch, Variant
+from kdsl.schedules.plan import IS_DYNAMIC, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.alignment import is_wide
 from kdsl.schedules.stream.body import HopperStream, Piece, Pieces, RowView, Stream
@@ -43,7 +43,6 @@ QUERY_SLOTS = Term("stream.query_slots")
 CONSUMERS = Term("stream.consumers")
 TMA_QUERIES, TMA_RESULT = (Term(f"stream.tma_{each}", ValueType.BOOL) for each in ("queries", "result"))
 _WIDENED = Term("stream.widened")  # elements of a key and its value
-IS_DYNAMIC = equal(config.grid, "dynamic")
 _CONSUMER_ROWS, _LEAST_FEATURES, _LEAST_BYTES = 64, 16, 32  # of a wgmma
 LOADING_SLOTS = 2  # of a ring whose tiles are widened
 _SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another

@@ -13,7 +13,8 @@ from kdsl.lowering.attention.hopper.tiles import descriptor_of, first_feature, g
 from kdsl.lowering.attention.keys import KeyRange, find_keys
 from kdsl.lowering.parameters import INT, count, pointer
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.stream.hopper import IS_DYNAMIC, TMA_QUERIES
+from kdsl.schedules.plan import IS_DYNAMIC
+from kdsl.schedules.stream.hopper import TMA_QUERIES
 from kdsl.semantics import expr
 from kdsl.semantics.formula import where
 

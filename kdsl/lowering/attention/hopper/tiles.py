@@ -1,7 +1,6 @@
 """Binds the indices of Hopper attention's tiles: those that are copied to shared memory, and those of scores."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from kdsl.analysis.operands import stored_alternatives
 from kdsl.ir import ops
@@ -10,7 +9,7 @@ from kdsl.ir.values import F32, ONE, TRUE, ZERO, Type, Value
 from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.hopper.shared import copy_layout, width_of
 from kdsl.lowering.memory import access, access_either, row_offset
-from kdsl.lowering.parameters import INT, constant, descriptor, size
+from kdsl.lowering.parameters import INT, constant, part_descriptor, size
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import Piece, RowView, Stream
 from kdsl.schedules.stream.operand_types import loads_of
@@ -25,8 +24,7 @@ def first_feature(piece: Piece) -> Value:
 
 def descriptor_of(piece: Piece, view: View, when: Formula, guard: Value) -> Value:
     """It is None if the piece has no features."""
-    own = replace(view, block=(*view.block[:-1], piece.width))
-    found = descriptor(own, when & (piece.width > 0), "_rest" * piece.is_rest, guard)[0]
+    found = part_descriptor(view, (*view.block[:-1], piece.width), piece.width, when, "_rest" * piece.is_rest, guard)
     return ops.guarded(found, width_of(piece)) if piece.is_rest else found
 
 
