@@ -29,7 +29,7 @@ def packed(results: Sequence[torch.Tensor | None]) -> Any:
     return present[0] if len(present) == 1 else present or None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # one is made for each new size, and a frozen one takes longer
 class RecordedCall:
     """Stands in for a call some of whose tensors require gradients."""
 

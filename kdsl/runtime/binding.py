@@ -273,9 +273,14 @@ def _check_memory(name: str, value: torch.Tensor) -> None:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     try:
-        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+        return not has_null_storage(tensor) or not tensor.numel()
     except RuntimeError:
         return False
+
+
+def has_null_storage(tensor: torch.Tensor) -> bool:
+    """As when it is empty or was freed. Its address is then only its offset."""
+    return tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize
 
 
 def common_device(passed: dict[Tensor, torch.Tensor]) -> torch.device:

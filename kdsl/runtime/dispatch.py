@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from kdsl.runtime import configs, formula, symbolic
 from kdsl.runtime.binding import Binding, Solver, named_faults
-from kdsl.runtime.call import Call, geometry_of
+from kdsl.runtime.call import Call
 from kdsl.runtime.chooser import Setback
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Signature
+from kdsl.runtime.geometry import geometry_of
 from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.compiler import Failure, Request, depends_on_configuration
 from kdsl.runtime.layout import Layout

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from kdsl.runtime import autocast, configs, symbolic, tables
 from kdsl.runtime.autograd import RecordedCall, as_results
-from kdsl.runtime.binding import Binding, bind, has_memory
+from kdsl.runtime.binding import Binding, bind, has_memory, has_null_storage
 from kdsl.runtime.call import Call
 from kdsl.runtime.choice import Choice, shape_of
 from kdsl.runtime.chooser import Chooser, Setback
@@ -29,19 +29,17 @@ from kdsl.runtime.internals.compiler import failures
 from kdsl.runtime.internals.gpu import Device
 from kdsl.runtime.internals.tracing import has_own_ops, is_any_autocast_enabled, is_shape_only, is_watched
 from kdsl.runtime.invariance import invariance_requests, is_deterministic, variants_with_atomics
+from kdsl.runtime.keys import Key, keys_for
 from kdsl.runtime.launches import Program, missing_type, plan_launches
 from kdsl.runtime.ops import Operator
 
 PACKAGE_FORMAT = 2
 _MOST_WARM_CALLS = 8192
-_BEYOND_ANY_OFFSET = 2**40  # the address of a tensor whose storage was freed is only its offset
-_address = torch.Tensor.data_ptr
 
 Arguments = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]  # tensors, scalars and options
 _WarmCall = Callable[[Sequence[Any], Sequence[Any]], Any]
-_Key = tuple[Any, ...]
 # The calls that differ only in their views: those that are warm, and what prepares another.
-_Family = tuple[dict[_Key, _WarmCall], Callable[[Views, Arguments], _WarmCall]]
+_Family = tuple[dict[Key, _WarmCall], Callable[[Views, Arguments], _WarmCall]]
 
 
 class Kernel:
@@ -76,7 +74,8 @@ class Kernel:
         self._exports = vars(sys.modules[self.package])  # a rebuilt package may be imported under the same name
         self._siblings: dict[str, Kernel] = {}
         self._pinned: Config | None = None
-        self._families: dict[_Key, _Family] = {}
+        self._keys = keys_for(self.signature)
+        self._families: dict[Key, _Family] = {}
         self._dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
         self._operator = Operator(self)
         Kernel._all.add(self)
@@ -86,23 +85,13 @@ class Kernel:
     ) -> Any:
         if (is_dynamo_compiling() or is_watched()) and traceable:
             return self._operator.call(tensors, scalars, options)
-        views: list[Any] = []
+        casts = is_any_autocast_enabled() and autocast.state()
+        modes = traceable, casts, self._may_avoid_atomics and is_deterministic()
         try:
-            # All that a check, the choice of configuration or the compiled code depends on, but for the views.
-            facts: list[Any] = [options, traceable, *map(type, scalars), *map(type, options)]
-            for t in tensors:
-                if t is None:
-                    facts.append(None)
-                    views.append(None)
-                else:
-                    at = _address(t)  # first, so that it fails before torch.fx records anything
-                    facts += (at % 16, at < _BEYOND_ANY_OFFSET, type(t), t.dtype, t.device, t.requires_grad, t.is_neg())
-                    views.append((t.shape, t.stride()))
-            casts = is_any_autocast_enabled() and autocast.state()
-            key: _Key = (*facts, casts, self._may_avoid_atomics and is_deterministic())
+            key, views = self._keys(tensors, scalars, options, modes)
             family = self._families.get(key)
         except (AttributeError, TypeError, RuntimeError):  # such arguments are traced or refused
-            key, family = (), None
+            key, views, family = (), (), None
         if family is None:
             if (symbolic_call := self._symbolic_call((tensors, scalars, options), traceable)) is not None:
                 return symbolic_call(tensors, scalars)
@@ -110,11 +99,11 @@ class Kernel:
             if key:
                 self._families[key] = family
         warm, warm_up = family
-        call = warm.get(sizes := tuple(views))
+        call = warm.get(views)
         if call is None:
             if len(warm) >= _MOST_WARM_CALLS:
                 warm.clear()
-            call = warm[sizes] = warm_up(sizes, (tensors, scalars, options))
+            call = warm[views] = warm_up(views, (tensors, scalars, options))
         return call(tensors, scalars)
 
     def _symbolic_call(self, arguments: Arguments, traceable: bool) -> _WarmCall | None:
@@ -132,7 +121,7 @@ class Kernel:
             return {}, lambda *_: converting
         dispatcher = self.dispatcher(self.bind(arguments))
         needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
-        may_be_freed = any(tensor is not None and _address(tensor) < _BEYOND_ANY_OFFSET for tensor in tensors)
+        may_be_freed = any(tensor is not None and has_null_storage(tensor) for tensor in tensors)
 
         def warm_up(views: Views, arguments: Arguments) -> _WarmCall:
             for observer in Kernel.observers:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from kdsl.runtime.formula import NOMINAL, Values, parse
-from kdsl.runtime.transcription import Code, Transcriber
+from kdsl.runtime.transcription import Code, Transcriber, tuple_text
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NAME = re.compile(r"\bt\d+\b(?!')")
@@ -195,7 +195,7 @@ class Trace(Transcriber):
         if isinstance(value, functools.partial):
             keywords = [f"{name}={self._source(each)}" for name, each in value.keywords.items()]
             return f"partial({', '.join([*map(self._source, (value.func, *value.args)), *keywords])})"
-        return f"({', '.join(map(self._source, value))},)"
+        return tuple_text(map(self._source, value))
 
 
 def opaque(function: _Function) -> _Function:

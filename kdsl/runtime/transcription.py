@@ -4,7 +4,7 @@ import ast
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -215,6 +215,10 @@ class Transcriber:
             except (ArithmeticError, ValueError, TypeError):  # it may be in a branch that is not taken
                 pass
         return Code(text, kind, depth)
+
+
+def tuple_text(items: Iterable[str]) -> str:
+    return f"({''.join(f'{each}, ' for each in items)})"
 
 
 def dotted_name(node: ast.expr) -> str:

@@ -24,7 +24,7 @@ def as_on_an_h100(load=lambda requests: None):
 
     def launcher(step):
         binary, passed = step.request.key(H100.target), len(step.launch.tensors)
-        return lambda programs, _, args: launched.append((binary, programs, args[passed:]))
+        return lambda _, args, sized: launched.append((binary, sized[0], sum(sized[1:], args[passed:])))
 
     def launchers(steps, _device):
         load([step.request for step in steps])

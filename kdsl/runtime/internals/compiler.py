@@ -25,10 +25,12 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.assembler import safer_ptx_file
-from kdsl.runtime.internals.descriptors import Box, for_compiling
+from kdsl.runtime.internals.descriptors import Box, View, for_compiling
 
-# It takes the count of programs, the stream, and the kernel's arguments with addresses for tensors.
-Launcher = Callable[[int, int, tuple[Any, ...]], None]
+# A launch's count of programs, the arguments that follow from the sizes, and the views of those that are boxes.
+Sized = tuple[int, tuple[Any, ...], tuple[View | None, ...]]
+# It takes the stream, the addresses and scalars that come first among the kernel's arguments, and the rest.
+Launcher = Callable[[int, tuple[Any, ...], Sized], None]
 _PARSER_LOCK = threading.Lock()
 _MOST_THREADS = 16  # Triton's front end holds the GIL, so more would only wait
 

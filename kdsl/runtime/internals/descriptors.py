@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton
@@ -14,11 +13,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kdsl.runtime.dtypes import TRITON_TYPES, TYPE_NAMES
 
-if TYPE_CHECKING:
-    from kdsl.runtime.internals.compiler import Launcher
-
 View = tuple[int, tuple[int, ...], tuple[int, ...]]  # a box's offset, shape and strides
 _Expander = Callable[[int, View], tuple[Any, ...]]  # from those and an address, to arguments
+# From a launch's addresses and scalars, and its boxes' views, to the arguments that stand for the boxes.
+Expansion = Callable[[tuple[Any, ...], tuple[View | None, ...]], tuple[Any, ...]]
 _REMEMBERED_VIEWS = 2048
 _PAD_WITH_ZEROS = 0
 
@@ -65,17 +63,23 @@ def for_compiling(function: Any, args: Sequence[Any]) -> list[Any]:
     return [arg.at(0, function) if isinstance(arg, Box) else arg for arg in args]
 
 
-def as_passed(args: Sequence[Any]) -> tuple[Any, ...]:
-    """A launcher takes the view of each box, since one binary serves boxes of any size."""
-    return tuple((arg.offset, arg.shape, arg.strides) if isinstance(arg, Box) else arg for arg in args)
+def as_passed(args: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[View | None, ...]]:
+    """Those before the boxes, and the view of each box, since one binary serves boxes of any size."""
+    first = _first_box(args)
+    return tuple(args[:first]), tuple(box and (box.offset, box.shape, box.strides) for box in args[first:])
 
 
-def with_descriptors(launch: Launcher, function: Any, args: Sequence[Any]) -> Launcher:
+def _first_box(args: Sequence[Any]) -> int:
+    """Boxes are a launch's last arguments, and one that it has no use for is None."""
+    return next((at for at, arg in enumerate(args) if isinstance(arg, Box)), len(args))
+
+
+def descriptors_for(function: Any, args: Sequence[Any]) -> Expansion:
     """For a launcher of Triton's, which encodes each descriptor on every call."""
-    return _expanding(launch, args, lambda box: lambda address, view: (box.with_view(view).at(address, function),))
+    return _expansion(args, lambda box: lambda address, view: (box.with_view(view).at(address, function),))
 
 
-def with_tensor_maps(launch: Launcher, compiled: Any, args: Sequence[Any]) -> Launcher:
+def tensor_maps_for(compiled: Any, args: Sequence[Any]) -> Expansion:
     """For NVIDIA's C stub, which takes an encoded tensor map, the shape and the strides in place of a descriptor."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
@@ -92,23 +96,24 @@ def with_tensor_maps(launch: Launcher, compiled: Any, args: Sequence[Any]) -> La
 
         return expand
 
-    return _expanding(launch, args, expander)
+    return _expansion(args, expander)
 
 
-def _expanding(launch: Launcher, args: Sequence[Any], expander: Callable[[Box], _Expander]) -> Launcher:
-    """Boxes are a launch's last arguments, and one that it has no use for is None."""
-    first = next((at for at, arg in enumerate(args) if isinstance(arg, Box)), None)
-    if first is None:
-        return launch
-    remembered = functools.lru_cache(_REMEMBERED_VIEWS)
-    expanders = [remembered(expander(box)) if box else lambda *_: (None,) for box in args[first:]]
-    addresses_of = operator.itemgetter(*(box.pointer if box else 0 for box in args[first:]), 0)  # always a tuple
+def _expansion(args: Sequence[Any], expander: Callable[[Box], _Expander]) -> Expansion:
+    boxes, remembered = args[_first_box(args) :], functools.lru_cache(_REMEMBERED_VIEWS)
+    expanders = [
+        (at, box.pointer, remembered(expander(box))) if box else (at, 0, _unused) for at, box in enumerate(boxes)
+    ]
 
     @remembered  # a warm call takes one look-up, and a new size still finds its weights' descriptor
-    def expand_all(addresses: tuple[int, ...], views: tuple[View, ...]) -> tuple[Any, ...]:
-        return sum(map(operator.call, expanders, addresses, views), ())
+    def expand(passed: tuple[Any, ...], views: tuple[Any, ...]) -> tuple[Any, ...]:
+        expanded: tuple[Any, ...] = ()
+        for at, pointer, expand_box in expanders:
+            expanded += expand_box(passed[pointer], views[at])
+        return expanded
 
-    def with_boxes(programs: int, stream: int, passed: tuple[Any, ...]) -> None:
-        launch(programs, stream, passed[:first] + expand_all(addresses_of(passed), passed[first:]))
+    return expand
 
-    return with_boxes
+
+def _unused(_address: int, _view: View) -> tuple[Any, ...]:
+    return (None,)

@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
-from kdsl.runtime.internals.compiler import Failure, Launcher, Request, compile_requests, failures
-from kdsl.runtime.internals.descriptors import with_descriptors, with_tensor_maps
+from kdsl.runtime.internals.compiler import Failure, Launcher, Request, Sized, compile_requests, failures
+from kdsl.runtime.internals.descriptors import Expansion, descriptors_for, tensor_maps_for
 from kdsl.runtime.layout import Layout
 from kdsl.runtime.targets import INTERPRETER, TILE, Target, nearest_target
 
@@ -121,23 +121,26 @@ def _launcher(compiled: Any, request: Request) -> Launcher:
     unhooked = (compiled.packed_metadata, None, None, None)
     is_plain = compiled.metadata.target.backend == "cuda" and not (run.global_scratch_size or run.profile_scratch_size)
     if not is_plain or _TRITON not in ((3, 6), (3, 9)) or getattr(run, "gsan_enabled", False):
-
-        def launch(programs: int, stream: int, args: tuple[Any, ...]) -> None:
-            run(programs, 1, 1, stream, compiled.function, *unhooked, *args)
-
-        return with_descriptors(launch, request.function, request.args)
+        expand = descriptors_for(request.function, request.args)
+        return _spreading(run, compiled, unhooked, expand)
     stub = inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
-    flags = (run.launch_cooperative_grid, run.launch_pdl)
+    flags, expand = (run.launch_cooperative_grid, run.launch_pdl), tensor_maps_for(compiled, request.args)
     if _TRITON == (3, 6):
-        head: tuple[Any, ...] = (*flags, None, None, *unhooked)
+        return _spreading(stub, compiled, (*flags, None, None, *unhooked), expand)
+    head = (*flags, *unhooked, None, None, run.arg_annotations, run.kernel_signature)
 
-        def launch(programs: int, stream: int, args: tuple[Any, ...]) -> None:
-            stub(programs, 1, 1, stream, compiled.function, *head, *args)
+    def launch(stream: int, passed: tuple[Any, ...], sized: Sized) -> None:
+        programs, fixed, views = sized
+        stub(programs, 1, 1, stream, compiled.function, *head, passed + fixed + (views and expand(passed, views)))
 
-    else:
-        head = (*flags, *unhooked, None, None, run.arg_annotations, run.kernel_signature)
+    return launch
 
-        def launch(programs: int, stream: int, args: tuple[Any, ...]) -> None:
-            stub(programs, 1, 1, stream, compiled.function, *head, args)
 
-    return with_tensor_maps(launch, compiled, request.args)
+def _spreading(run: Callable[..., None], compiled: Any, head: tuple[Any, ...], expand: Expansion) -> Launcher:
+    """For a function that takes the kernel's arguments one by one."""
+
+    def launch(stream: int, passed: tuple[Any, ...], sized: Sized) -> None:
+        programs, fixed, views = sized
+        run(programs, 1, 1, stream, compiled.function, *head, *passed, *fixed, *(views and expand(passed, views)))
+
+    return launch

@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from kdsl.runtime.dtypes import TORCH_TYPES, TRITON_TYPES, TYPE_NAMES
-from kdsl.runtime.internals.compiler import Launcher, Pointer, Request
+from kdsl.runtime.internals.compiler import Launcher, Pointer, Request, Sized
 from kdsl.runtime.internals.descriptors import Box
 from kdsl.runtime.internals.translation import Function, Translator, as_jit
 
@@ -40,7 +40,9 @@ _LIBDEVICE = {
 def launcher(request: Request) -> Launcher:
     function, parameters = _TRANSLATOR.translate(request.function), as_jit(request.function).params
 
-    def launch(programs: int, _stream: int, args: tuple[Any, ...]) -> None:
+    def launch(_stream: int, passed: tuple[Any, ...], sized: Sized) -> None:
+        programs, fixed, views = sized
+        args = passed + fixed + views
         with np.errstate(all="ignore"):
             values = [
                 _descriptor(described.with_view(value), args[described.pointer])
