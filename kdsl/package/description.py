@@ -21,7 +21,8 @@ from kdsl.semantics.names import python_name
 _SCALAR_TYPES = {ValueType.F32: "f32", ValueType.BOOL: "bool", ValueType.INT: "i32", ValueType.I64: "i64"}
 
 
-def describe_kernel(plan: Plan, program: Program, variants: list[Call], digest: str) -> Call:
+def describe_kernel(plan: Plan, program: Program, digest: str) -> Call:
+    """All but its variants."""
     kernel = plan.kernel
     return _call(
         "Description",
@@ -32,7 +33,6 @@ def describe_kernel(plan: Plan, program: Program, variants: list[Call], digest: 
         sources=list(output_sources(kernel)),
         gradients=[_gradient(each, program.kernel(each.backward)) for each in kernel.gradients],
         derived=kernel.derived and _derived(kernel.derived),
-        variants=variants,
     )
 
 
@@ -53,9 +53,7 @@ def describe_variant(variant: Variant, launches: list[Call], checks: list[Call])
         checks=checks,
         launches=launches,
     )
-    return (
-        described if variant.is_portable else Call(described.function, (), {**described.keywords, "is_portable": False})
-    )
+    return described if variant.is_portable else described.including(is_portable=False)
 
 
 def describe_launch(launch: Launch, function: Function, has_work: tuple[Expr, ...]) -> Call:

@@ -89,9 +89,7 @@ class WorkloadEstimate:
 def estimate_workloads(plan: Plan, cases: tuple[Case, ...], gpu: Mapping[str, float]) -> Iterator[WorkloadEstimate]:
     """Those for which some configuration is legal. `gpu` has the card's `gpu.*` and `rate.*` values."""
     described = (describe_variant(each, [], []) for each in (plan.variants if cases else ()))
-    variants = tuple(
-        _built(Call(each.function, (), {**each.keywords, "digest": "", "launches": ()})) for each in described
-    )
+    variants = tuple(_built(each.including(digest="", launches=())) for each in described)
     for case in cases:
         known = known_values(plan.kernel, case) | dict(gpu)
         if (config := configs.default_config(variants, known)) and (variant := configs.variant_of(config, variants)):

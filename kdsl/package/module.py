@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kdsl.codegen.printer import print_functions
@@ -14,6 +15,7 @@ from kdsl.package.description import describe_kernel, describe_launch, describe_
 from kdsl.package.digest import short_digest, variant_digest
 from kdsl.package.entry import make_entry
 from kdsl.package.printing import Call, Name, statement
+from kdsl.package.sharing import with_shared_pieces
 from kdsl.pipeline import compile_launch, launch_name
 from kdsl.schedules.contract.wave_tail import TailLaunch
 from kdsl.schedules.plan import Fusion, Plan
@@ -28,11 +30,13 @@ class Module(NamedTuple):
     text: str
     description: str  # the text of the other module
     function: str
+    export: Call  # what a package that imports it lazily has to know
     digests: dict[str, str]  # by variant
     helpers: set[linker.Global]  # those that it reaches
 
 
-def render_module(plan: Plan, program: Program, spec: str, description_module: str) -> Module:
+def render_module(plan: Plan, program: Program, entry: Mapping[str, str]) -> Module:
+    """`entry` is the kernel's in the manifest."""
     kernel = plan.kernel
     namer = Namer((*_MODULE_GLOBALS, *linker.reserved_names()))
     function_name = namer.claim(python_name(kernel.name))
@@ -45,20 +49,28 @@ def render_module(plan: Plan, program: Program, spec: str, description_module: s
     for name, variant in zip(digests, variants, strict=True):
         variant.keywords = {"name": name, "digest": digests[name], **variant.keywords}
     used = {name for each in linker.reached(source.definitions.values()) for name in each.linked.globals}
-    header, digest = _header(spec), short_digest(repr(digests))
+    header, digest = _header(entry["spec"]), short_digest(repr(digests))
     binding = Call("runtime.Kernel", (Name(function_name), Name(description_variable)), {"digest": digest})
     text = template("module.py.jinja").render(
         header=header,
         imports=[line for _, line in source.imports({name for module, name in used if module == source.name}, 1)],
-        description_module=description_module,
+        description_module=entry["description"],
         description=description_variable,
         entry=make_entry(kernel, function_name, kernel_variable),
         functions=map(wrap, functions),
         binding=statement(f"{kernel_variable} = ", binding),
     )
-    description = statement("DESCRIPTION = ", describe_kernel(plan, program, variants, digest))
-    description = template("launches.py.jinja").render(header=header, description=description)
-    return Module(text, description, function_name, digests, used)
+    described = describe_kernel(plan, program, digest)
+    parameters = tuple(python_name(each.name) for each in kernel.parameters)
+    export = Call("runtime.Export", (entry["module"], function_name, parameters, described.including(variants=())))
+    return Module(text, _description_text(header, described, variants), function_name, export, digests, used)
+
+
+def _description_text(header: str, described: Call, variants: list[Call]) -> str:
+    pieces, names = with_shared_pieces(variants, reserved=["DESCRIPTION"])
+    pieces.append(("DESCRIPTION", described.including(variants=tuple(names))))
+    statements = [statement(f"{name} = ", value) for name, value in pieces]
+    return template("launches.py.jinja").render(header=header, statements=statements)
 
 
 def _compile_variants(plan: Plan, namer: Namer) -> tuple[list[str], list[Call]]:

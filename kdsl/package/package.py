@@ -21,6 +21,7 @@ from kdsl.package.estimates import warnings_of
 from kdsl.package.linker import DEVICE, Global, helper_files
 from kdsl.package.manifest import MANIFEST, PACKAGE_FORMAT, Manifest, digest_of
 from kdsl.package.module import Module, render_module
+from kdsl.package.printing import Call, Name, statement
 from kdsl.package.standalone import RUNTIME, with_own_runtime
 from kdsl.processes import end_with_parent
 from kdsl.schedules import Plan, plan_kernel
@@ -32,6 +33,7 @@ from kdsl.semantics.names import python_name
 
 _PACKAGE_NAMES = ("__init__", "__main__", "__all__", "__path__", "__name__", "__file__", "__doc__", "__spec__")
 _FEWEST_EACH = 4  # kernels that are worth a process
+_MOST_IMPORTED_AT_ONCE = 32  # kernels, which take about as long as PyTorch does
 
 _Rendered = tuple[Module, tuple[Diagnostic, ...]]
 _Task = Callable[[], _Rendered]
@@ -77,11 +79,12 @@ def render_package(
 
     def render(kernel: Kernel) -> _Rendered:
         _check_exportable(kernel)
-        plan, entry = planner(kernel), entries[kernel.name]
-        return render_module(plan, program, entry["spec"], entry["description"]), warnings_of(plan)
+        plan = planner(kernel)
+        return render_module(plan, program, entries[kernel.name]), warnings_of(plan)
 
     exports, digests, helpers, errors = [], {}, set[Global](), ErrorList()
     warnings: list[Diagnostic] = []
+    lazy: list[Call] = []
     with _collector_paused(), _started(render, wanted, may_fork) as results:
         for kernel, name in modules.items():
             with errors.attempt(kernel.span):
@@ -91,12 +94,19 @@ def render_package(
                 helpers |= module.helpers
                 digests[kernel.name] = module.digests
                 exports.append({"name": python_name(kernel.name), "module": name, "function": module.function})
+                lazy.append(module.export)
     errors.raise_if_any()
     files |= helper_files(helpers)
-    files["__init__.py"] = template("package.py.jinja").render(format=PACKAGE_FORMAT, exports=exports)
+    files["__init__.py"] = _init_text(exports, lazy)
     files = with_own_runtime(files) if standalone else files
     files[MANIFEST] = _manifest(files, entries).text()
     return Package(files, entries, tuple(warnings), {copy: original for original, copy in specs.items()}, digests)
+
+
+def _init_text(exports: list[dict[str, str]], lazy: list[Call]) -> str:
+    is_lazy = len(exports) > _MOST_IMPORTED_AT_ONCE
+    getter = is_lazy and statement("__getattr__ = ", Call("runtime.LazyExports", (Name("__name__"), *lazy)))
+    return template("package.py.jinja").render(format=PACKAGE_FORMAT, exports=exports, getter=getter)
 
 
 @contextmanager

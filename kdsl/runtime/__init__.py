@@ -1,5 +1,6 @@
 """What generated packages import. These names, and those in `internals/gluon_names.py`, are package format 2."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from kdsl.runtime.description import (
@@ -7,6 +8,7 @@ from kdsl.runtime.description import (
     DerivedGradient,
     Description,
     Descriptor,
+    Export,
     Gradient,
     Knob,
     Launch,
@@ -19,6 +21,7 @@ from kdsl.runtime.description import (
 from kdsl.runtime.internals.format1 import removed_module
 
 if TYPE_CHECKING:
+    from kdsl.runtime.exports import LazyExports
     from kdsl.runtime.kernel import Kernel, begin_import
 
 __all__ = [
@@ -26,10 +29,12 @@ __all__ = [
     "DerivedGradient",
     "Description",
     "Descriptor",
+    "Export",
     "Gradient",
     "Kernel",
     "Knob",
     "Launch",
+    "LazyExports",
     "Option",
     "Scalar",
     "Signature",
@@ -37,12 +42,11 @@ __all__ = [
     "Variant",
     "begin_import",
 ]
+_NEEDING_TORCH = {"Kernel": "kernel", "LazyExports": "exports", "begin_import": "kernel"}  # with their modules
 
 
 def __getattr__(name: str) -> Any:
     """Kernels need torch, which `kdsl build` must not wait for when it evaluates an estimate."""
-    if name not in ("Kernel", "begin_import"):
+    if name not in _NEEDING_TORCH:
         return removed_module(name)
-    from kdsl.runtime.kernel import Kernel, begin_import
-
-    return Kernel if name == "Kernel" else begin_import
+    return getattr(importlib.import_module(f".{_NEEDING_TORCH[name]}", __name__), name)

@@ -91,6 +91,7 @@ class _Function(torch.autograd.Function):
         ctx.save_for_backward(*(named[name] for name in ctx.saved_names))
         ctx.set_materialize_grads(False)
         ctx.recorded = recorded
+        ctx.callees = kernel.gradient_kernels  # imported here, since compiled autograd cannot trace an import
         ctx.kinds = {name: (tensor.shape, tensor.dtype) for name, tensor in named.items() if tensor is not None}
         constant = (name for name, sources in kernel.sources if not sources and named[name] is not None)
         ctx.mark_non_differentiable(*(named[name] for name in constant))
@@ -207,7 +208,7 @@ def _missing_fault(kernel: Kernel, name: str) -> str:
     advice = f"list it in the line `grad {kernel.name} -> (...)`" if kernel.derived else f"add `grad {kernel.name}`"
     line = f"grad {kernel.name}(dy) -> ({name}) = BACKWARD(dy, ...)"
     fault = f"{kernel.name} has no backward for '{name}'; in its spec, {advice}, or write one and bind it with: {line}"
-    forwards = (each.name for each in kernel.siblings() if kernel.name in each.gradient_kernels)
+    forwards = (each.name for each in kernel.sibling_descriptions() if kernel.name in each.gradient_kernels)
     return next((f"{each} has gradients of the first order only, since {fault}" for each in forwards), fault)
 
 

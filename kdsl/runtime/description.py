@@ -170,3 +170,19 @@ class Description:
     multiplied: tuple[str, ...] = ()  # the types of a matmul's operands
     sources: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the inputs that each output is differentiable in
     derived: DerivedGradient | None = None
+
+    @property
+    def gradient_kernels(self) -> list[str]:
+        """The kernels that its gradients run."""
+        derived = (self.derived.forward, *(each.kernel for each in self.derived.steps)) if self.derived else ()
+        return [name for name in (*(each.backward for each in self.gradients), *derived) if name != self.name]
+
+
+@dataclass(frozen=True)
+class Export:
+    """What a large package knows of a kernel before it imports its modules."""
+
+    module: str
+    function: str  # its name there
+    parameters: tuple[str, ...]
+    description: Description  # without the variants

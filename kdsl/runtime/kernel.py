@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import triton
@@ -32,6 +32,9 @@ from kdsl.runtime.invariance import invariance_requests, is_deterministic, varia
 from kdsl.runtime.keys import Key, keys_for
 from kdsl.runtime.launches import Program, missing_type, plan_launches
 from kdsl.runtime.ops import Operator
+
+if TYPE_CHECKING:
+    from kdsl.runtime.exports import LazyExports
 
 PACKAGE_FORMAT = 2
 _MOST_WARM_CALLS = 8192
@@ -68,7 +71,7 @@ class Kernel:
         self.digests = {each.name: each.digest for each in self.variants}
         self._may_avoid_atomics = bool(variants_with_atomics(self.variants))
         self.gradients, self.derived, self.sources = description.gradients, description.derived, description.sources
-        self.multiplied = description.multiplied
+        self.description, self.multiplied = description, description.multiplied
         self.package, self.folder = module.rpartition(".")[0], Path(sys.modules[module].__file__ or "").parent
         self.parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
         self._exports = vars(sys.modules[self.package])  # a rebuilt package may be imported under the same name
@@ -77,7 +80,11 @@ class Kernel:
         self._keys = keys_for(self.signature)
         self._families: dict[Key, _Family] = {}
         self._dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
-        self._operator = Operator(self)
+        self._lazy: LazyExports | None = self._exports.get("__getattr__")
+        if self._lazy is None:
+            self._operator = Operator(self.package, description, self.parameters, lambda: self)
+        else:
+            self._operator = self._lazy.operator_of(description, self.parameters)
         Kernel._all.add(self)
 
     def __call__(
@@ -162,17 +169,19 @@ class Kernel:
     def sibling(self, name: str) -> Kernel:
         """A kernel of the same package."""
         if name not in self._siblings:
-            self._siblings[name] = kernel_of(self._exports[name])
+            self._siblings[name] = kernel_of(self._exports[name]) if self._lazy is None else self._lazy.kernel(name)
         return self._siblings[name]
 
-    @property
-    def gradient_kernels(self) -> list[str]:
+    @functools.cached_property
+    def gradient_kernels(self) -> list[Kernel]:
         """The kernels that its gradients run."""
-        derived = (self.derived.forward, *(each.kernel for each in self.derived.steps)) if self.derived else ()
-        return [name for name in (*(each.backward for each in self.gradients), *derived) if name != self.name]
+        return list(map(self.sibling, self.description.gradient_kernels))
 
-    def siblings(self) -> list[Kernel]:
-        return [self.sibling(name) for name in self._exports["__all__"]]
+    def sibling_descriptions(self) -> list[Description]:
+        """It imports no kernel, so they may lack their variants."""
+        if self._lazy is not None:
+            return self._lazy.descriptions()
+        return [self.sibling(name).description for name in self._exports["__all__"]]
 
     def call_by_name(self, named: Mapping[str, Any]) -> list[torch.Tensor | None]:
         return self.by_output(self.function(**named), self.arrange(named))

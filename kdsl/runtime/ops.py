@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kdsl.runtime import autocast, library, symbolic, versions
 from kdsl.runtime.autograd import RecordedCall, as_results, packed
+from kdsl.runtime.description import Description, Signature
 from kdsl.runtime.dtypes import TYPE_NAMES
 from kdsl.runtime.internals import tracing
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from kdsl.runtime.kernel import Arguments, Kernel
 
 _CHANGING = {"": "changing", "into": "into_changing"}
+_Loader = Callable[[], "Kernel"]  # it may have to import the kernel's modules
 
 
 class Operator:
@@ -26,22 +28,22 @@ class Operator:
     `NAME.changing` and `NAME.into_changing` then take a tensor or None for each float, which a graph does not fix.
     """
 
-    def __init__(self, kernel: Kernel) -> None:
-        signature, parameters = kernel.signature, kernel.parameters
+    def __init__(self, package: str, description: Description, parameters: tuple[str, ...], load: _Loader) -> None:
+        signature = description.signature
         self._names = tuple(each.name for each in signature.tensors + signature.scalars + signature.options)
         self._outputs = tuple(each.name for each in signature.outputs)
-        self._kernel, self._parameters = kernel, parameters
-        owner, name = library.claim(kernel.package, kernel.name)
-        versioned = f"{name}_{versions.of_interface(kernel)}"
+        self._load, self._parameters = load, parameters
+        owner, name = library.claim(package, description.name)
+        versioned = f"{name}_{versions.of_interface(description, parameters)}"
         floats = tuple(each.name for each in signature.scalars if each.type == "f32")
         self._floats = floats if len(self._names) + len(floats) <= library.MOST_PARAMETERS else ()
         forms = {"": parameters} | ({"into": self._outputs + parameters} if self._outputs else {})
         if held := tuple(each + library.IN_TENSOR for each in self._floats):
             forms |= {_CHANGING[form]: listed + held for form, listed in forms.items()}
-        self._ops = {
-            form: _Overload(kernel, owner, f"{name}.{form}".rstrip("."), f"{versioned}.{form}".rstrip("."), listed).op
-            for form, listed in forms.items()
-        }
+        self._ops = {}
+        for form, listed in forms.items():
+            names = f"{name}.{form}".rstrip("."), f"{versioned}.{form}".rstrip(".")
+            self._ops[form] = _Overload(load, signature, owner, *names, listed).op
 
     def call(self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]) -> Any:
         """Gives what the generated function does. Dynamo traces this."""
@@ -64,11 +66,11 @@ class Operator:
     ) -> Any:
         """torch.fx knows no sizes, and so not which outputs exist. It records the generated function itself."""
         named = dict(zip(self._names, (*tensors, *scalars, *options), strict=True))
-        buffers = {name: named[name] for name in self._outputs if named[name] is not None}
-        if buffers or any(each.role == "inout" for each in self._kernel.signature.tensors):
-            torch.fx.node.has_side_effect(self._kernel.function)
+        kernel, buffers = self._load(), {name: named[name] for name in self._outputs if named[name] is not None}
+        if buffers or any(each.role == "inout" for each in kernel.signature.tensors):
+            torch.fx.node.has_side_effect(kernel.function)
         args = tuple(named[name] for name in self._parameters)
-        return tracer.create_proxy("call_function", self._kernel.function, args, buffers)
+        return tracer.create_proxy("call_function", kernel.function, args, buffers)
 
 
 class _Overload:
@@ -78,26 +80,34 @@ class _Overload:
     """
 
     def __init__(
-        self, kernel: Kernel, owner: torch.library.Library, name: str, versioned: str, parameters: tuple[str, ...]
+        self,
+        load: _Loader,
+        signature: Signature,
+        owner: torch.library.Library,
+        name: str,
+        versioned: str,
+        parameters: tuple[str, ...],
     ) -> None:
-        self._kernel, self._parameters = kernel, parameters
-        self._outputs = [t.name for t in kernel.signature.outputs]
-        schema = library.schema_of(kernel.signature, parameters)
+        self._load, self._parameters = load, parameters
+        self._outputs = [t.name for t in signature.outputs]
+        schema = library.schema_of(signature, parameters)
         self.op, self._versioned = library.define(owner, name, schema), library.define(owner, versioned, schema)
         owner.impl(name, tracing.untraced(lambda *args: self._launch(*args)), "CompositeExplicitAutograd")
         owner.impl(name, self._record, "Autograd", with_keyset=True)
         for key in tracing.AUTOCAST_KEYS:
             owner.impl(name, self._convert, key)
         torch.library.register_fake(self.op, self._trace, lib=owner)
-        written = [
-            parameters.index(t.name) for t in kernel.signature.tensors if t.role != "input" and t.name in parameters
-        ]
+        written = [parameters.index(t.name) for t in signature.tensors if t.role != "input" and t.name in parameters]
         torch.library.register_vmap(self.op, functools.partial(_each_sample, self.op, written), lib=owner)
         tracing.replace_when_compiled(self.op, self._call_versioned, owner)
         launch = tracing.untraced(lambda *args: self._filled(self._launch(*args), args))
         owner.impl(versioned, launch, "CompositeExplicitAutograd")
         owner.impl(versioned, self._record_versioned, "Autograd", with_keyset=True)
         torch.library.register_fake(self._versioned, lambda *args: self._filled(self._fake(*args), args), lib=owner)
+
+    @functools.cached_property
+    def _kernel(self) -> Kernel:
+        return self._load()
 
     def _arguments(self, args: Sequence[Any]) -> Arguments:
         """The dispatcher leaves out trailing defaults."""
