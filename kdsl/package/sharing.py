@@ -30,7 +30,7 @@ def with_shared_pieces(variants: list[Call], reserved: Iterable[str]) -> tuple[l
     group_names: dict[tuple[str, ...], Name] = {}
     names = []
     for variant in bare:
-        own, wanted = variant.keywords["name"], []
+        own, wanted = str(variant.keywords["name"]), []
         for owners in (each for each in groups if own in each):
             if owners not in group_names:
                 terms = {name: sharing.printed(text, name) for name, text in groups[owners].items()}

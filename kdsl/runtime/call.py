@@ -85,7 +85,8 @@ class _Writer(Transcriber):
     def __init__(self, signature: Signature, binding: Binding, program: Program) -> None:
         super().__init__()
         self._signature, self._binding, self._program = signature, binding, program
-        self._slots = {each.name: at for at, each in enumerate((*program.tensors, *signature.scalars))}
+        names = (each.name for each in program.tensors + signature.scalars)
+        self._slots = {name: at for at, name in enumerate(names)}
         self._written = written_slots(signature, binding)
         self.globals |= {
             "increment_version": torch.autograd.graph.increment_version,
