@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kdsl.runtime.description import BackwardStep, DerivedGradient
+from kdsl.runtime.internals import tracing
 
 if TYPE_CHECKING:
     from kdsl.runtime.kernel import Kernel
@@ -60,6 +61,9 @@ def run_backward(
     `blank` gives a tensor that has a forward argument's shape and type, and takes no memory.
     """
     places, needed = needed_steps(kernel, derived, inputs)
+    upstream = (known.get(name) for _, name in derived.upstream)
+    if all(each is None or tracing.example_size(each.numel()) == 0 for each in upstream):
+        places = ()  # the steps would follow subscripts that the forward, with nothing to write, never read
     for step in (derived.steps[place] for place in places):
         if step.scatters and torch.are_deterministic_algorithms_enabled():
             _refuse_scatter(kernel, step.kernel)
