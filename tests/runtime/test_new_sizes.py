@@ -8,7 +8,7 @@ import torch
 
 import kdsl
 from kdsl import kernels
-from kdsl.runtime import dispatch
+from kdsl.runtime import call, dispatch
 from kdsl.runtime.controls import example_binding
 from kdsl.runtime.kernel import kernel_of
 from kdsl.runtime.nominal import nominal_call, nominal_count
@@ -143,3 +143,23 @@ def test_one_row_is_configured_like_several_under_batch_invariance(width):
     with as_on_an_h100(), kdsl.batch_invariant():
         first, *others = (kdsl.which(kernels.linear, empty(rows, 256), empty(width, 256)) for rows in (1, 2, 300))
     assert all(each == first for each in others)
+
+
+@pytest.mark.gpu
+def test_a_check_of_sizes_alone_runs_once_for_each_size_outside_a_capture(build, monkeypatch):
+    gather = build("kernel f(x: f32[N], like: f32[M]) -> (y: f32[M]):\n    y[m] = x[m * m % 7]\n").module.f
+    x, checks, real = torch.arange(8.0, device="cuda"), [], call._launchers
+
+    def noting(steps, device):
+        pairs = zip(steps, real(steps, device), strict=True)
+        return [checks_too(own) if step.launch.once else own for step, own in pairs]
+
+    def checks_too(launch):
+        return lambda *args: checks.append(launch(*args))
+
+    monkeypatch.setattr(call, "_launchers", noting)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        gather(x, x[:5])
+    for length, count in ((5, 2), (5, 2), (6, 3), (5, 3)):
+        assert gather(x, x[:length]).tolist() == [m * m % 7 for m in range(length)]
+        assert len(checks) == count
