@@ -14,12 +14,13 @@ from kdsl.package import render_package, write_package
 from kdsl.runtime import configs, tables
 from kdsl.runtime.internals.compiler import compile_request
 from kdsl.runtime.internals.gpu import typical
-from kdsl.runtime.kernel import Kernel
+from kdsl.runtime.kernel import Kernel, kernel_of
 from kdsl.runtime.launches import plan_launches
 from kdsl.runtime.targets import TARGETS
 from kdsl.semantics import Program, load_files, load_text
+from kdsl.semantics.names import python_name
 from kdsl.tuning.checking import fault_of, usual_configs
-from kdsl.tuning.packages import built_kernel, import_package
+from kdsl.tuning.packages import import_package
 from kdsl.tuning.trial import Trial
 from tests.targets import nvidia_target
 
@@ -37,7 +38,7 @@ class Built:
         return import_package(self.folder)
 
     def trial(self, name, inputs):
-        return Trial(self.program.kernel(name), built_kernel(self.folder, name), inputs)
+        return Trial(self.program.kernel(name), kernel_of(getattr(self.module, python_name(name))), inputs)
 
     def check(self, name, inputs):
         """Every variant against the reference. Returns the variants' names."""
@@ -69,10 +70,17 @@ def build_text(text, folder):
     return Built(program, folder)
 
 
+class _Committed(Built):
+    @functools.cached_property
+    def module(self):
+        """Importing hashes every file, and these do not change."""
+        return import_package(self.folder)
+
+
 @functools.cache
 def stock():
     """The committed package."""
-    return Built(load_files(sorted((ROOT / "specs").glob("*.kspec"))), ROOT / "generated")
+    return _Committed(load_files(sorted((ROOT / "specs").glob("*.kspec"))), ROOT / "generated")
 
 
 def table_entry(built, binding, config=None, **changes):

@@ -70,4 +70,4 @@ def _has_description(kernel: Kernel, package: Package, manifest: Manifest, outpu
         return False
     current = package.files[f"{package.kernels[kernel.name]['description']}.py"]
     # The header has the spec's path, which depends on what else was built.
-    return held.partition("\nDESCRIPTION")[2] == current.partition("\nDESCRIPTION")[2]
+    return held.partition('\n"""')[2] == current.partition('\n"""')[2]
