@@ -22,7 +22,7 @@ class Specialisation:
     @cached_property
     def counts(self) -> set[Expr]:
         """The sizes that bound no such row."""
-        widths = {node for each in self._matrices if not self._is_minor(each) for node in walk(each.shape[-1])}
+        widths = {node for each in self._matrices if not self._is_minor(each) for node in walk(*_row_of(each))}
         return {node for each in self._matrices for node in walk(*each.shape)} - widths
 
     @cached_property
@@ -39,6 +39,11 @@ class Specialisation:
             rows = (Counter(each.shape[:-1]) for each in others if not isinstance(each.shape[-1], Const))
             return any(Counter(tensor.shape) <= each for each in rows)
         return tensor in self._tables and all(_sizes(tensor.shape[-1]).isdisjoint(walk(*each.shape)) for each in others)
+
+
+def _row_of(tensor: Tensor) -> tuple[Expr, ...]:
+    """Complex numbers are loaded together with the dimension before them."""
+    return tensor.shape[-2:] if tensor.shape[-1] is Const(2) else tensor.shape[-1:]
 
 
 def _sizes(length: Expr) -> set[Expr]:
