@@ -4,7 +4,8 @@
     dk[j, d] = sum(i: T(ds) * q[i, d])
     dv[j, e] = sum(i: T(p) * do[i, e])
 
-The first two go over the same scores, along rows and down columns. So one tile of `ds` can serve both.
+The first two go over the same scores, along rows and down columns. So one tile of `ds` can serve both. The queries,
+keys and values may be computed, as with RoPE or QK-norm.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kdsl.analysis.contraction import summand_of
-from kdsl.analysis.operands import element_in_dot, is_zero, stored_operand
+from kdsl.analysis.operands import element_in_attention, is_zero
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     TRUE,
@@ -20,14 +21,15 @@ from kdsl.semantics.expr import (
     Cast,
     Expr,
     Index,
-    Load,
     Op,
     Reduce,
     Select,
     conjuncts,
+    loads_in,
     reducers_in,
     reduces,
     rewrite,
+    substitute,
 )
 from kdsl.semantics.formula import Formula, equal
 from kdsl.semantics.kernel import Equation
@@ -38,17 +40,19 @@ _Changes = dict[Expr, Expr]
 
 @dataclass(frozen=True)
 class WeightedSum:
-    """An equation that stores, perhaps scaled, a sum of rounded weights times a loaded operand."""
+    """An equation that stores, perhaps scaled, a sum of rounded weights times an operand of their type."""
 
     equation: Equation
     total: Reduce
     weights: Cast
-    operand: Load
+    operand: Expr
+    feature: Index  # the equation's one index that the weights lack
     conditions: frozenset[Expr]  # under which a point counts
 
     @property
-    def indices(self) -> tuple[Index, ...]:
-        return (*self.equation.indices, *self.total.indices)
+    def points(self) -> tuple[Index, ...]:
+        """The indices of a score."""
+        return tuple(each for each in (*self.equation.indices, *self.total.indices) if each is not self.feature)
 
 
 @dataclass(frozen=True)
@@ -56,57 +60,64 @@ class AttentionGradients:
     dq: WeightedSum
     dk: WeightedSum
     dv: WeightedSum
+    changes: _Changes  # from the indices of dq's scores to those of dk's
     assumes: Formula  # that the groups of heads make up all the heads
+
+    def for_dk(self, node: Expr) -> Expr:
+        """A value in dq's indices, as dk has it."""
+        return rewrite(node, self.changes.get)
+
+    def for_dq(self, node: Expr) -> Expr:
+        return rewrite(node, {new: old for old, new in self.changes.items()}.get)
+
+    @property
+    def query(self) -> Expr:
+        """In dq's indices."""
+        return substitute(self.for_dq(self.dk.operand), {self.dk.feature: self.dq.feature})
 
 
 def find_attention_gradients(equations: Sequence[Equation]) -> AttentionGradients | None:
-    targets = [each.target for each in equations]
-    sums = list(filter(None, (_weighted_sum(each) for each in equations if targets.count(each.target) == 1)))
+    added_to = {each.target for each in equations if each.accumulates}
+    sums = [found for each in equations if each.target not in added_to for found in _weighted_sums(each)]
     for dq, dk, dv in itertools.permutations(sums, 3):
         shares_loop = dk.total.indices == dv.total.indices and dk.conditions == dv.conditions
-        is_distinct = len({each.operand.tensor for each in (dq, dk, dv)}) == 3
-        if shares_loop and is_distinct and (assumes := _when_transposed(dq, dk, dv)) is not None:
-            return AttentionGradients(dq, dk, dv, assumes)
+        is_distinct = len({each.equation for each in (dq, dk, dv)}) == 3 and dk.operand is not dv.operand
+        if shares_loop and is_distinct and (found := _if_transposed(dq, dk, dv)) is not None:
+            return found
     return None
 
 
-def _weighted_sum(equation: Equation) -> WeightedSum | None:
+def _weighted_sums(equation: Equation) -> Iterator[WeightedSum]:
+    """If the operand has a reducer too, either factor may be the weights."""
     value = equation.value
     is_guarded = isinstance(value, Select) and is_zero(value.otherwise)
     guard, total = value.children[:2] if is_guarded else (TRUE, value)
     while isinstance(total, Op | Cast) and len(inner := list(filter(reduces, total.children))) == 1:
         (total,) = inner
-    if equation.accumulates or equation.target.role != "output" or not isinstance(total, Reduce) or total.kind != "sum":
-        return None
+    if equation.target.role != "output" or not isinstance(total, Reduce) or total.kind != "sum":
+        return
     summand, predicates = summand_of(total), (equation.predicate, guard, total.predicate)
+    if len(summand.factors) != 2 or summand.scales or summand.is_negated:
+        return
     conditions = frozenset(each for predicate in predicates for each in conjuncts(predicate)) - {TRUE}
-    match summand.operands(reduces):
-        case [operand], [Cast() as weights] if not summand.scales and not summand.is_negated:
-            load = stored_operand(operand)
-            if load is None or load.tensor.role != "input":
-                return None
-            has_one_type = load.tensor.element == element_in_dot(operand) == weights.element
-            is_a_mask = all(each.reach <= weights.reach and not reduces(each) for each in conditions)
-            return WeightedSum(equation, total, weights, load, conditions) if has_one_type and is_a_mask else None
-    return None
+    for weights, operand in itertools.permutations(summand.factors):
+        if isinstance(weights, Cast) and reduces(weights) and element_in_attention(operand) == weights.element:
+            features = [each for each in equation.indices if each not in weights.reach]
+            if len(features) == 1 and all(each.reach <= weights.reach and not reduces(each) for each in conditions):
+                yield WeightedSum(equation, total, weights, operand, features[0], conditions)
 
 
-def _when_transposed(dq: WeightedSum, dk: WeightedSum, dv: WeightedSum) -> Formula | None:
-    """When dq and dk have the same weights at the same points, and each is stored where the other loads its operand."""
-    places = [(dq.equation.destination, dk.operand), (dq.operand, dk.equation.destination)]
-    if any(own.tensor.shape != other.tensor.shape for own, other in places):
+def _if_transposed(dq: WeightedSum, dk: WeightedSum, dv: WeightedSum) -> AttentionGradients | None:
+    """If dq and dk have the same weights at the same points, and their operands' dot is the score."""
+    loads = zip(loads_in(dq.weights), loads_in(dk.weights), strict=False)
+    pairs = (pair for own, other in loads for pair in zip(own.subscripts, other.subscripts, strict=False))
+    matched = _one_to_one(dq.points, dk.points, dict(_index_values(pairs)))
+    if matched is None or dq.feature.children != dk.feature.children:
         return None
-    pairs = [pair for own, other in places for pair in zip(own.subscripts, other.subscripts, strict=True)]
-    if (found := _one_to_one(dq.indices, dk.indices, dict(_index_values(pairs)))) is None:
-        return None
-    changes, assumes = found
-
-    def moved(node: Expr) -> Expr:
-        return rewrite(node, changes.get)
-
-    is_same = all(moved(own) is other for own, other in (*pairs, (dq.weights, dk.weights)))
-    is_same &= frozenset(map(moved, dq.conditions)) == dk.conditions
-    return assumes if is_same and _is_a_score(moved(dq.operand), dk, dv) else None
+    found = AttentionGradients(dq, dk, dv, *matched)
+    is_same = found.for_dk(dq.weights) is dk.weights and frozenset(map(found.for_dk, dq.conditions)) == dk.conditions
+    key = substitute(found.for_dk(dq.operand), {dq.feature: dk.feature})
+    return found if is_same and _is_a_score(key, dk, dv) else None
 
 
 def _index_values(pairs: Iterable[tuple[Expr, Expr]]) -> Iterator[tuple[Index, Expr]]:
@@ -145,12 +156,9 @@ def _group_and_member(value: Expr) -> tuple[Index, Index] | None:
 
 def _is_a_score(key: Expr, dk: WeightedSum, dv: WeightedSum) -> bool:
     """Whether either's weights have the dot of this key with the queries of dk."""
-    features = [each for each in dk.equation.indices if each not in dk.weights.reach]
-    if len(features) != 1:
-        return False
-    for dot in reducers_in(dk.weights, dv.weights):
-        if [each.children for each in dot.indices] == [features[0].children]:
-            renamed: _Changes = {dot.indices[0]: features[0]}
-            if {stored_operand(rewrite(each, renamed.get)) for each in summand_of(dot).factors} == {key, dk.operand}:
-                return True
-    return False
+    dots = (each for each in reducers_in(dk.weights, dv.weights) if len(each.indices) == 1)
+    return any(
+        {substitute(each, {dot.indices[0]: dk.feature}) for each in summand_of(dot).factors} == {key, dk.operand}
+        for dot in dots
+        if dot.indices[0].children == dk.feature.children
+    )

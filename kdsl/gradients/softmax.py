@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kdsl.analysis.contraction import product_of, scores_in, summand_of
 from kdsl.gradients.rewriting import Names
 from kdsl.schedules.stream.factors import masks_as_predicate
 from kdsl.semantics import build
@@ -26,16 +27,47 @@ def with_masks(equation: Equation, names: Names) -> Equation:
 
 
 def with_logsumexp(equation: Equation, names: Names) -> Equation:
-    """`e / sum(n: e)` as `exp(x - logsumexp(n: x))`, whose gradient needs only the result."""
+    """`e / sum(n: e)` as `exp(x - logsumexp(n: x))`, and attention as `attend`. Their gradients need only results."""
 
     def rule(_: Expr, node: Expr) -> Expr:
         match node:
             case Op("/", (Op("exp", (Op("-", (score, shift)),)) as weight, Reduce("sum", indices, mask, body))):
                 if body is weight and shift is Reduce("max", indices, mask, score):
                     return build.op("exp", score - Reduce("logsumexp", indices, mask, score))
+            case Op("/", (Reduce("sum") as weighted, Reduce("sum", indices, mask, Op("exp", (power,)) as weight))):
+                if (weighted.indices, weighted.predicate) == (indices, mask):
+                    return _as_attend(weighted, weight, _without_maximum(power, weighted)) or node
+            case Reduce("sum", indices, mask):
+                for weight in map(_unrounded, summand_of(node).factors):
+                    match weight:
+                        case Op("exp", (Op("-", (score, total)),)) if total is Reduce(
+                            "logsumexp", indices, mask, score
+                        ):
+                            return _as_attend(node, weight, score) or node
         return node
 
     return replace(equation, value=names.rewritten(equation.value, rule))
+
+
+def _as_attend(weighted: Reduce, weight: Expr, score: Expr) -> Expr | None:
+    """If the scores come from a matmul, and the sum is their weights times values that have features."""
+    summand = summand_of(weighted)
+    values, weights = summand.operands(lambda factor: _unrounded(factor) is weight)
+    if len(weights) != 1 or not scores_in(replace(weighted, body=score)) or product_of(values).axes <= score.reach:
+        return None
+    attended = Reduce("attend", weighted.indices, weighted.predicate, score, product_of(values))
+    return summand.signed(product_of([attended, *summand.scales]))
+
+
+def _unrounded(weight: Expr) -> Expr:
+    return weight.value if isinstance(weight, Cast) and weight.types == F32 else weight
+
+
+def _without_maximum(power: Expr, domain: Reduce) -> Expr:
+    match power:
+        case Op("-", (score, shift)) if shift is Reduce("max", domain.indices, domain.predicate, score):
+            return score
+    return power
 
 
 def with_idle_maxima_detached(equations: Sequence[Equation], names: Names) -> list[Equation]:

@@ -33,8 +33,9 @@ def plan_kernel(kernel: Kernel) -> Plan:
     equations = without_unread_states((*kernel.equations, *checks_on_states(faults)))
     if any(each.target.role == "state" for each in equations):
         (variants, cleared), warnings = plan_states(kernel, equations, rewriter), list[Diagnostic]()
-    elif gradients := find_attention_gradients(equations):
-        planner = BackwardPlanner(equations, gradients, rewriter)
+    elif (found := find_attention_gradients(equations)) and (
+        planner := BackwardPlanner(equations, found, rewriter)
+    ).can_plan:
         variants, cleared, warnings = planner.plan(lambda side: _plan_without_states(kernel, side, rewriter))
     else:
         variants, cleared, warnings = _plan_without_states(kernel, for_the_kernel(equations, rewriter), rewriter)

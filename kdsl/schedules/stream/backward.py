@@ -31,8 +31,10 @@ _PREPASS_TILE = Const(1024)  # the producer has few registers
 _REDO_ROWS, _REDO_COLUMNS = Const(64), Const(32)
 
 
-def backward_variant(dq: Equations, dk_dv: Equations, queries: Tensor, dq_sum: Tensor, rewriter: Rewriter) -> Variant:
-    """Its first launch leaves in `dq_sum` the sums of dq, at the subscripts of the `queries`. Raises `Missed`."""
+def backward_variant(
+    dq: Equations, dk_dv: Equations, queries: Tensor, dq_sum: Tensor, staged: tuple[Tensor, ...], rewriter: Rewriter
+) -> Variant:
+    """Its first launch reads the `staged` operands, and leaves the sums of dq in `dq_sum`. Raises `Missed`."""
     whole = stream_of(dk_dv, rewriter)
     stream, members = by_member(dk_dv, whole, rewriter)
     tiles, parts = _tiles(stream), stream.split_kv
@@ -45,12 +47,15 @@ def backward_variant(dq: Equations, dk_dv: Equations, queries: Tensor, dq_sum: T
     redos = (_redo_launch(each, progress) for each in (stream_of(dq, rewriter), whole))
     partials = (Scratch(replace(each.target, condition=split > 1)) for each in (parts.stores if parts else ()))
     group, distinct_groups = geometry.group_knob(stream, 8)
-    facts, padded = scratch_facts([dq_sum], with_spans=True), where(_most_features(stream) > 64, _MOST_FEATURES, 64)
+    facts, padded = (
+        scratch_facts([dq_sum, *staged], with_spans=True),
+        where(_most_features(stream) > 64, _MOST_FEATURES, 64),
+    )
     return Variant(
         "hopper",
         "one warp group loads, and two take a tile of keys through its queries, with five matmuls a step",
         (main, *merges, *redos),
-        (Scratch(dq_sum, zeroed=True), Scratch(progress, zeroed=True), *partials),
+        (Scratch(dq_sum, zeroed=True), Scratch(progress, zeroed=True), *partials, *map(Scratch, staged)),
         (group, *_split_knob(stream, tiles, split), *last_knobs),
         {**facts, **geometry.terms(stream, tiles, {}, with_rest=False), _PADDED: padded, **work.terms(stream)},
         (OVERLAP_IS_LEGAL,),

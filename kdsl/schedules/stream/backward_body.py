@@ -14,7 +14,7 @@ from kdsl.schedules.stream.spans import Local
 from kdsl.schedules.stream.tiling import Tiler
 from kdsl.schedules.stream.tma import tma_load
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import ONE, Cast, Expr, Index, Load, Op, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import ONE, ZERO, Cast, Expr, Index, Load, Op, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.ops import DIVISIONS
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -135,15 +135,20 @@ def find_body(
     pairs = (_pair(each, stream, tiles, queries.element) for each in stream.weights)
     dk, dv = sorted(pairs, key=lambda each: each.columns.view.tensor != queries)
     query, feature, side = stored_operand(dk.dot.main.key), dk.dot.main.feature, tiles[stream.row]
-    if query is None or query.tensor != queries or dk.dot is dv.dot:
+    if query is None or query.tensor != queries or dk.dot is dv.dot or dv.columns.view.tensor == queries:
         raise Missed(dk.total, "its values are not the queries")
-    place = replace(query, tensor=dq_sum)
+    place = place_of_sum(query, dq_sum)
     dq = _by_tma(place, stream.key, feature, stream, tiles | {stream.key: side, feature: side})
     factors = None if dv.dot.node in walk(dv.weights) else split_factors(dk.weights, dv.dot.node, stream)
     early, late = factors or (dk.weights, None)
     loaded = tuple(column_values((*(factors or [early]), dv.weights, stream.mask), stream))
     masked = tiles_to_mask(dv.weights, early, stream)
     return HopperBackward(stream, members, dk, dv, early, late, masked, loaded, place, dq, progress)
+
+
+def place_of_sum(query: Load, dq_sum: Tensor) -> Load:
+    """It has one element along each dimension in which the queries are a slice."""
+    return Load(dq_sum, tuple(ZERO if each.is_static else each for each in query.subscripts))
 
 
 def _pair(weights: Weights, stream: Stream, tiles: Tiles, element: Element) -> Pair:
