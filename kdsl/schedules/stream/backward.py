@@ -1,6 +1,7 @@
 """The Hopper variant of attention's backward: its launches, its knobs, and the calls that it suits.
 
 dk and dv stay in registers, and each step adds its part of dq to f32 scratch, which makes five matmuls for each tile.
+Wide heads would not fit, so there the consumers share a tile's keys, and each holds half of the features.
 A dot gives 0 * NaN to what a mask hides, so if any sum is not finite, portable launches redo all three.
 """
 
@@ -16,19 +17,19 @@ from kdsl.schedules.stream.estimates import backward_estimate, redo_estimate
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS, Tiles
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build, formula
-from kdsl.semantics.dtypes import Element
+from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import ONE, TRUE, Const, Knob, Tensor, Term
 from kdsl.semantics.formula import Formula, cdiv, equal, gpu, minimum, type_name, where
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 CONSUMERS = 2
-_PADDED = Term("stream.padded")  # the features of every tile
+IS_WIDE = Term("stream.is_wide", ValueType.BOOL)
 _CONSUMER_ROWS = Const(64)  # of a wgmma
-_MOST_FEATURES = 128  # dk and dv then take half of a consumer's registers
+_HELD_FEATURES = 128  # dk and dv then take half of a consumer's registers
 _REGISTERS = Const(168)  # of each thread at the start: a third of an SM's for each warp group
 _PREPASS_TILE = Const(1024)  # the producer has few registers
-_REDO_ROWS, _REDO_COLUMNS = Const(64), Const(32)
+_REDO_ROWS, _REDO_COLUMNS = where(IS_WIDE, 16, 64), Const(32)
 
 
 def backward_variant(
@@ -42,26 +43,23 @@ def backward_variant(
     progress = Tensor(rewriter.fresh_name("progress"), Element.fixed("i32"), (Const(2),), "scratch")
     body = find_body(stream, members, tiles, queries, dq_sum, progress)
     main = _main_launch(body, tiles, split)
-    (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MOST_FEATURES)
+    (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _HELD_FEATURES)
     merges = [replace(each, when=split > 1, warps=ONE) for each in merges]  # so that no sum crosses warps
     redos = (_redo_launch(each, progress) for each in (stream_of(dq, rewriter), whole))
     partials = (Scratch(replace(each.target, condition=split > 1)) for each in (parts.stores if parts else ()))
     group, distinct_groups = geometry.group_knob(stream, 8)
-    facts, padded = (
-        scratch_facts([dq_sum, *staged], with_spans=True),
-        where(_most_features(stream) > 64, _MOST_FEATURES, 64),
-    )
+    facts, is_wide = scratch_facts([dq_sum, *staged], with_spans=True), _most_features(stream) > _HELD_FEATURES
     return Variant(
         "hopper",
         "one warp group loads, and two take a tile of keys through its queries, with five matmuls a step",
         (main, *merges, *redos),
         (Scratch(dq_sum, zeroed=True), Scratch(progress, zeroed=True), *partials, *map(Scratch, staged)),
         (group, *_split_knob(stream, tiles, split), *last_knobs),
-        {**facts, **geometry.terms(stream, tiles, {}, with_rest=False), _PADDED: padded, **work.terms(stream)},
+        {**facts, IS_WIDE: is_wide, **geometry.terms(stream, tiles, {}, with_rest=False), **work.terms(stream)},
         (OVERLAP_IS_LEGAL,),
         (distinct_groups, equal(split, 1) | (split * tiles[stream.column] <= COLUMNS)),
         preferred=(ROWS > _CONSUMER_ROWS) & (COLUMNS > 32),
-        applies=formula.replaced(_suits_the_call(body), facts),
+        applies=formula.replaced(_suits_the_call(body), facts | {IS_WIDE: is_wide}),
         is_portable=False,
         schedule="stream",
     )
@@ -69,9 +67,12 @@ def backward_variant(
 
 def _tiles(stream: Stream) -> Tiles:
     """Narrow heads leave room for twice the columns."""
-    tiles = geometry.tile_sizes(stream, CONSUMERS * _CONSUMER_ROWS, with_rest=False) | {stream.row: _CONSUMER_ROWS}
-    tiles |= dict.fromkeys((stream.column, stream.key), where(_PADDED < _MOST_FEATURES, 128, 64))
-    tiles |= dict.fromkeys((*stream.features, *(dot.main.feature for dot in stream.dots)), _PADDED)
+    is_narrow, rows = _most_features(stream) <= 64, where(IS_WIDE, 1, CONSUMERS) * _CONSUMER_ROWS
+    tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {stream.row: _CONSUMER_ROWS}
+    tiles |= dict.fromkeys((stream.column, stream.key), where(is_narrow, 128, 64))
+    for feature in (*stream.features, *(dot.main.feature for dot in stream.dots)):
+        holders = where(build.length(feature) > _HELD_FEATURES, CONSUMERS, 1)
+        tiles[feature] = where(is_narrow, 64, holders * _HELD_FEATURES)
     return tiles | ({stream.spans.prepass.index: _PREPASS_TILE} if stream.spans.prepass else {})
 
 
@@ -84,7 +85,7 @@ def _main_launch(body: HopperBackward, tiles: Tiles, split: Formula) -> Launch:
         launch,
         fusion=replace(launch.fusion, equations=equations),
         options=(("maxnreg", _REGISTERS),),
-        estimate=backward_estimate(stream, tiles, split, members, body.dq_place.tensor),
+        estimate=backward_estimate(stream, tiles, split, members, body.dq_place.tensor, IS_WIDE),
     )
 
 
@@ -119,5 +120,6 @@ def _most_features(stream: Stream) -> Formula:
 def _suits_the_call(body: HopperBackward) -> Formula:
     name, copies = type_name(body.element), (body.dk.rows, body.dk.columns, body.dv.rows, body.dv.columns, body.dq)
     conditions = [equal(gpu.capability, 90), equal(name, "f16") | equal(name, "bf16"), body.stream.assumptions]
-    conditions += [_most_features(body.stream) <= _MOST_FEATURES, *(build.length(each) > 0 for each in body.members)]
+    conditions += [_most_features(body.stream) <= CONSUMERS * _HELD_FEATURES]
+    conditions += [build.length(each) > 0 for each in body.members]
     return build.all_of((*conditions, *(each.legal for each in copies)))

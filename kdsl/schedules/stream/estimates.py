@@ -105,11 +105,13 @@ def latent_estimate(body: LatentStream, tiles: Tiles, split: Formula) -> Estimat
     return model.combined(fitted.stream_launch + model.turns(1) * ends, step, {})
 
 
-def backward_estimate(stream: Stream, tiles: Tiles, split: Formula, members: Formula, dq_sum: Tensor) -> Estimate:
+def backward_estimate(
+    stream: Stream, tiles: Tiles, split: Formula, members: Formula, dq_sum: Tensor, is_wide: Formula
+) -> Estimate:
     """A step has a fifth matmul, and is taken for each member of a group. The scratch for dq is cleared first."""
     model = _Model(stream, tiles, split, with_rest=False)
     step = {
-        _MMA: 5 / 4 * model.mma * fitted.stream_backward_wgmma,
+        _MMA: 5 / 4 * model.mma * where(is_wide, fitted.stream_backward_wide, fitted.stream_backward_wgmma),
         _SCORES: model.scores / rate.lanes * fitted.stream_backward_lanes,
         _NARROW: model.rows * model.columns * model.bias_loads(is_aligned=False) / rate.lanes,
     }

@@ -36,8 +36,15 @@ def _without_power(node: Expr) -> Expr:
 
 
 def with_rsqrt(node: Expr) -> Expr:
-    """`a / sqrt(b)` as `a * rsqrt(b)`, which takes one special function in place of two."""
+    """`a / sqrt(b)` as `a * rsqrt(b)`, which takes one special function in place of two.
+
+    A size's power, such as `D ** -0.5`, is a root too. `pow` branches, so Triton would not hoist it from a loop.
+    """
     match node:
+        case Op("**", (Op("float") as size, Const(-0.5))):
+            return Op("rsqrt", (size,))
+        case Op("/", (value, Op("**", (Op("float") as size, Const(0.5))))):
+            return with_rsqrt(Op("/", (value, Op("sqrt", (size,)))))
         case Op("/", (Const(1), Op("sqrt", (square,)))):
             return Op("rsqrt", (square,))
         case Op("/", (value, Op("sqrt", (square,)))) if not square.is_static:

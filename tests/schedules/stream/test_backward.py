@@ -83,6 +83,51 @@ kernel f<T: half>(q: T[B, H, L, D], k: T[B, H, L, D], v: T[B, H, L, D]) -> (o: T
     o[b, h, i, e] = sum(j <= i: T(s * s / L) * v[b, h, j, e])
 grad f
 """,
+    "normed queries and keys": """
+kernel f<T: half>(q: T[B, L, G * R, D], k: T[B, L, G, D], v: T[B, L, G, D], w: T[D]) -> (o: T[B, L, G * R, D]):
+    let query = T(q[b, i, h, d] * rsqrt(mean(d: q[b, i, h, d] ** 2) + 1e-6) * w[d])
+    let key = T(k[b, j, h // R, d] * rsqrt(mean(d: k[b, j, h // R, d] ** 2) + 1e-6))
+    o[b, i, h, e] = attend(j <= i: sum(d: query * key) * D ** -0.5, v[b, j, h // R, e])
+grad f
+""",
+    "RoPE in a ragged batch": """
+kernel f<T: half>(q: T[L, H, D], k: T[L, H, D], v: T[L, H, D], cu: i32[B + 1] splits L) -> (o: T[L, H, D]):
+    for b < B, t in cu[b]..cu[b + 1]:
+        let turned = T(q[t, h, d] * cos((t - cu[b]) / (d + 1)) + q[t, h, D - 1 - d] * 0.5)
+        o[t, h, e] = attend(j in cu[b]..t + 1: sum(d: turned * T(k[j, h, d] + 0.5)) / sqrt(D), v[j, h, e])
+grad f
+""",
+    "keys of two tensors": """
+kernel f<T: half>(q: T[H, L, D], a: T[H, R, D], k: T[H, L, D], v: T[H, R + L, D]) -> (o: T[H, L, D]):
+    let key = a[h, j, d] if j < R else k[h, j - R, d]
+    o[h, i, e] = attend(j < R + L: sum(d < D: q[h, i, d] * key) / sqrt(D), v[h, j, e])
+grad f
+""",
+    "a packed qkv": """
+kernel f<T: half>(qkv: T[B, L, 3, H, D]) -> (o: T[B, L, H, D]):
+    o[b, i, h, e] = attend(j <= i: sum(d: qkv[b, i, 0, h, d] * qkv[b, j, 1, h, d]) / sqrt(D), qkv[b, j, 2, h, e])
+grad f
+""",
+    "a flat qkv": """
+kernel f<T: half>(qkv: T[B, L, 12 * D]) -> (o: T[B, L, 4 * D]):
+    let s = sum(d < D: qkv[b, i, h * D + d] * qkv[b, j, (4 + h) * D + d]) / sqrt(D)
+    for h < 4, e < D:
+        o[b, i, h * D + e] = attend(j <= i: s, qkv[b, j, (8 + h) * D + e])
+grad f
+""",
+    "a softmax written out": """
+kernel f<T: half>(q: T[H, L, D], k: T[H, L, D], v: T[H, L, D]) -> (o: T[H, L, D]):
+    let s = sum(d: q[h, i, d] * k[h, j, d]) / sqrt(D)
+    let p = exp(s - max(j <= i: s))
+    o[h, i, e] = sum(j <= i: p * v[h, j, e]) / sum(j <= i: p)
+grad f
+""",
+    "weights from a logsumexp": """
+kernel f<T: half>(q: T[H, L, D], k: T[H, L, D], v: T[H, L, D]) -> (o: T[H, L, D]):
+    let s = sum(d: q[h, i, d] * k[h, j, d]) / sqrt(D)
+    o[h, i, e] = sum(j <= i: T(exp(s - logsumexp(j <= i: s))) * v[h, j, e])
+grad f
+""",
 }
 BY_HAND = """
 kernel f<T: half>(
@@ -98,9 +143,9 @@ BACKWARD = "attention_backward_dq_dk_dv"
 
 
 def backward_of(program, name):
-    """The kernel that has dk."""
+    """The kernel that has dq, dk and dv."""
     kernels = (program.kernel(each.kernel) for each in program.kernel(name).derived.steps)
-    return next(kernel for kernel in kernels if any(each.name == "dk" for each in kernel.outputs))
+    return next(kernel for kernel in kernels if find_attention_gradients(kernel.equations))
 
 
 @pytest.mark.parametrize("spec", SPECS)
@@ -116,8 +161,12 @@ def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(spec):
         assert is_bounded or "j <= i" not in SPECS[spec], "the first query of a tile of keys follows from the mask"
         assert not stream.has_holes or spec in ("documents", "sinks and a window")
     sizes = {"B": 1, "G": 1, "R": 1, "H": 1, "L": 2**20, "D": 64}
-    for output in (each for kernel in program.kernels for each in kernel.outputs):
-        assert torch.Size(static.evaluate(each, sizes) for each in output.shape).numel() <= 128 * 2**20
+
+    def elements(tensor):
+        return torch.Size(static.evaluate(each, sizes) for each in tensor.shape).numel()
+
+    most = max(128 * 2**20, elements(program.kernel("f").inputs[0]))
+    assert all(elements(output) <= most for kernel in program.kernels for output in kernel.outputs)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +176,7 @@ def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(spec):
         ("T(ds) * k[h, j, d]", "T(ds + 1) * k[h, j, d]"),
         ("T(ds) * k[h, j, d]", "T(ds) * v[h, j, d]"),
         ("T(ds) * k[h, j, d]", "T(ds) * e4m3(k[h, j, d])"),
-        ("dq[h, i, d] =", "dq[h, L - 1 - i, d] ="),
+        ("T(ds) * q[h, i, d]", "T(ds) * q[h, i, D - 1 - d]"),
         ("sum(j if", "sum(j < 7 if"),
         ("sum(i if j <= i: T(p)", "sum(i: T(p)"),
     ],
@@ -141,6 +190,14 @@ def test_the_hopper_variant_lowers_to_valid_ir(build):
     with verifying():
         built = build(SPECS["documents"])
     assert "hopper" in kernel_of(built.module.f_backward_dq_dk_dv).digests
+
+
+@pytest.mark.parametrize("spec", ["a flat qkv", "a softmax written out", "normed queries and keys"])
+@pytest.mark.sampled(3)
+def test_other_spellings_have_the_gradients_of_the_reference(spec, build, device):
+    built = build(SPECS[spec])
+    kernel = built.program.kernel("f")
+    assert not list(gradient_faults(kernel, built.module.f, device, reference.small_cases(kernel, 1)))
 
 
 def test_an_input_is_saved_only_for_the_gradients_that_read_it(build, device):
@@ -195,7 +252,7 @@ def test_a_sequence_has_the_same_gradients_in_any_batch(device):
 
 
 @pytest.mark.parametrize(
-    ("length", "size", "variant"), [(4096, 128, "hopper"), (4096, 64, "hopper"), (4096, 256, "stream")]
+    ("length", "size", "variant"), [(4096, 128, "hopper"), (4096, 256, "hopper"), (4096, 320, "stream")]
 )
 def test_the_default_on_hopper(length, size, variant):
     built = stock_with_gradients()
@@ -243,7 +300,7 @@ def faults_on_hopper(built, name, given=(), split=1, **sizes):
 @on_hopper
 @pytest.mark.parametrize("spec", SPECS)
 def test_the_hopper_variant_of_other_specs(spec, build):
-    size = 64 if len(spec) % 2 else 80
+    size = (80, 64, 160)[len(spec) % 3]
     assert faults_on_hopper(build(SPECS[spec]), "f", B=2, G=2, R=3, H=4, L=333, D=size, w=150) == []
 
 
@@ -260,6 +317,10 @@ def test_the_hopper_variant_of_other_specs(spec, build):
         ("varlen_attention", {"N": 700, "L": 900, "B": 5, "D": 64, "E": 128}),
         ("varlen_attention", {"N": 900, "L": 700, "B": 3, "D": 64, "E": 64, "split": 3}),
         ("attention", {"I": 600, "J": 600, "D": 128, "E": 128, "split": 4}),
+        ("attention", {"I": 700, "J": 300, "D": 256, "E": 256, "B": 12}),
+        ("attention", {"I": 333, "J": 515, "D": 192, "E": 128, "window": 77, "given": ("window", "slope"), "split": 2}),
+        ("varlen_attention", {"N": 700, "L": 900, "B": 5, "D": 72, "E": 136}),
+        ("dropout_attention", {"I": 300, "J": 300, "D": 256, "E": 256, "p": 0.25, "given": ("seed",)}),
         ("dropout_attention", {"I": 300, "J": 300, "D": 64, "E": 64, "p": 0.25, "given": ("seed",)}),
     ],
 )
@@ -269,10 +330,11 @@ def test_the_hopper_variant_of_the_stock_kernels(name, sizes):
 
 @pytest.mark.gpu
 @on_hopper
+@pytest.mark.parametrize("size", [64, 256])
 @pytest.mark.parametrize("spoilt", ["q", "k", "v", "do"])
-def test_a_nan_reaches_only_the_gradients_that_depend_on_it(spoilt):
+def test_a_nan_reaches_only_the_gradients_that_depend_on_it(spoilt, size):
     built = stock_with_gradients()
-    inputs = made_up(built.program.kernel(BACKWARD), "cuda", T="bf16", I=200, J=200, D=64, E=64, causal=True)
+    inputs = made_up(built.program.kernel(BACKWARD), "cuda", T="bf16", I=200, J=200, D=size, E=size, causal=True)
     inputs[spoilt][1, 0, 100, 3] = torch.nan
     trial = built.trial(BACKWARD, inputs)
     got, wanted = (trial.run(configuration(trial, variant, {})) for variant in ("hopper", "stream"))

@@ -22,7 +22,10 @@ def lower_hopper_backward(scope: Scope, body: HopperBackward) -> None:
     scope.builder.pipeline(
         (shared.queue, shared.keys.variable, shared.queries.variable),
         ("Finds the queries that see each tile of keys, and keeps the rings full.", lambda: Producer(shared).run()),
-        ("Takes its half of each tile's keys through their queries.", lambda number: Consumer(shared, number).run()),
+        (
+            "Takes each tile of keys through its queries, for half of the keys or of the features.",
+            lambda number: Consumer(shared, number).run(),
+        ),
         CONSUMERS,
         symbol(str([_CONSUMER_REGISTERS] * CONSUMERS)),
     )

@@ -11,7 +11,7 @@ from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import constant, descriptor, element_type, pointer
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.warp_specialisation import Ring, allocate
-from kdsl.schedules.stream.backward import CONSUMERS
+from kdsl.schedules.stream.backward import CONSUMERS, IS_WIDE
 from kdsl.schedules.stream.backward_body import HopperBackward
 from kdsl.schedules.stream.body import TmaLoad
 from kdsl.semantics import expr
@@ -32,13 +32,18 @@ class Shared:
         self.is_split = constant("SPLIT", self.part.hi > 1) if self.part else FALSE
         self.known = [*known_to_producer(scope, body.stream), *filter(None, [self.part])]
         self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
-        self.width, height = scope.block(self.stream.features[0]), scope.block(self.stream.rows.each)
+        self.is_wide, height = constant("IS_WIDE", IS_WIDE), scope.block(self.stream.rows.each)
+        widths = [scope.block(each.dot.main.feature) for each in (body.dk, body.dv)]
         self.queue = make_work_queue(scope, self.stream, self.known)
-        self.keys = Ring(builder, "key_ring", lift(1), [(self.dtype, height, self.width)] * 2, CONSUMERS)
-        self.queries = Ring(builder, "query_ring", _STAGES, [(self.dtype, self.columns, self.width)] * 2, CONSUMERS)
+        self.keys = Ring(builder, "key_ring", lift(1), [(self.dtype, height, each) for each in widths], CONSUMERS)
+        self.queries = Ring(
+            builder, "query_ring", _STAGES, [(self.dtype, self.columns, each) for each in widths], CONSUMERS
+        )
         self.column_buffers = {each: self._column_buffer(each) for each in body.column_values}
         self.weights = builder.define("weight_tiles", allocate(2, self.dtype, height, self.columns))
-        self.staging = builder.define("staging_tiles", allocate(CONSUMERS, F32, self.rows, self.rows))
+        # Each consumer's part of dq passes through one of these. With wide heads dv's weights do instead.
+        staged = ops.choose(self.is_wide, self.dtype, F32)
+        self.staging = builder.define("staging_tiles", allocate(CONSUMERS, staged, self.rows, self.rows))
 
     def _column_buffer(self, node: Expr) -> Value:
         dtype = I32 if dtype_of(node) is BOOL else dtype_of(node)
@@ -47,6 +52,9 @@ class Shared:
 
     def name_of(self, column_value: Expr) -> str:
         return self.scope.name(column_value, expr.loads_in(column_value)[0].tensor.name)
+
+    def redo_unless_finite(self, sums: Operand) -> None:
+        self.scope.builder.call("hopper.flag_nonfinite", sums, redo_flag(self.body.progress))
 
     @contextmanager
     def over_steps(self, outer: Scope, work: Work, carries: Sequence[Variable]) -> Iterator[tuple[Scope, Value, Value]]:

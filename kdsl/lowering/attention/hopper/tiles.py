@@ -54,9 +54,11 @@ def gather(
         scope.builder.call("hopper.gather", tile, pointers, mask & is_wanted(scope))
 
 
-def bind_columns(scope: Scope, stream: Stream, start: Value, end: Value, layout: Value) -> None:
-    """Of a tile of scores that is an accumulator with this layout."""
-    columns = scope.block(stream.column)
+def bind_columns(
+    scope: Scope, stream: Stream, start: Value, end: Value, layout: Value, count: Value | None = None
+) -> None:
+    """Of a tile of scores that is an accumulator with this layout. `count` is for one with only some of a step's."""
+    columns = count or scope.block(stream.column)
     type = Type(INT, (ONE, columns), layout)
     base = ops.named(stream.base.name, ops.call(type, "hopper.column_base", start, columns, layout))
     offset = ops.call(type, "hopper.column_offset", columns, layout)
