@@ -90,7 +90,13 @@ def stored_alternatives(node: Expr) -> tuple[Expr, Load, Load] | None:
     return None
 
 
+def rounded_operand(node: Expr) -> Cast | None:
+    """The cast that gives the operand a narrow type, which may be i8 where a float is wanted."""
+    cast = unwidened(node)
+    return cast if isinstance(cast, Cast) and (cast is without_tf32(node) or cast.element.choices == ("i8",)) else None
+
+
 def element_in_attention(node: Expr) -> Element:
     """As `element_in_dot`, for attention, which computes in f32 any operand that is neither stored nor cast."""
-    is_narrow = isinstance(without_tf32(node), Cast) or stored_operand(node) or stored_alternatives(node)
+    is_narrow = rounded_operand(node) or stored_operand(node) or stored_alternatives(node)
     return element_in_dot(node) if is_narrow else Element.fixed("f32")

@@ -80,6 +80,10 @@ class Handoff(Ring):
         return ops.effect("hopper.take_rows", self.variable, number, which, layout, type=Type(F32, (count,)))
 
 
+def in_layout(tile: Value, layout: Value) -> Value:
+    return ops.call(tile.type._replace(layout=layout), "gl.convert_layout", tile, layout)
+
+
 def transposed(tile: Value) -> Value:
     """The transpose of a tile in shared memory."""
     return ops.call(Type(), ".permute", tile, (1, 0))

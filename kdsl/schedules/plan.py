@@ -16,6 +16,7 @@ from kdsl.transforms.flattening import Flat
 
 THREADS = config.warps * gpu.warp_size
 IS_DYNAMIC = equal(config.grid, "dynamic")  # programs take their tiles from a counter
+RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each program
 SLAB_NUMBER = Term("slab.number")  # the runtime sets it for each of a variant's slabs
 
 

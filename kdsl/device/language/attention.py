@@ -133,6 +133,15 @@ def tma_load_rows(
 
 
 @triton.jit
+def repeat_words(words: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    """Repeats each column until there are `LENGTH`. Unlike a broadcast, a join leaves a word in its own thread."""
+    for _ in tl.static_range(10):
+        if words.shape[1] < LENGTH:
+            words = tl.interleave(words, words)
+    return words
+
+
+@triton.jit
 def depend_on(value: tl.tensor, source: tl.tensor, number: tl.tensor) -> tl.tensor:
     """`value`, for free. Triton gives two dots one layout only if it sees one feed the other, which an `if` hides."""
     return tl.where(number | 1 != 0, value, source)

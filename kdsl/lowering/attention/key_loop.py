@@ -72,7 +72,7 @@ class KeyLoop:
             rows.bind(scope, index, start, end)
         offset = ops.named(stream.offset.name, scope.lanes(stream.column).to(F32))
         scope.values |= {stream.end: end, stream.base: start, stream.offset: offset}
-        scope.tile_origins[stream.column] = stream.spans.origins
+        scope.tile_origins[stream.column] = stream.column_origins
         mask = ops.named("mask", scope.mask([stream.row] * self.masks_all, [stream.mask]), scope.comment(stream.mask))
         is_edge = is_seen = TRUE
         if self.masks_all:

@@ -56,6 +56,8 @@ def find_keys(scope: Scope, stream: Stream, by_lanes: bool) -> KeyRange:
         keys.bounds.append((lo, scope.builder.define(names[1], _bound(scope, span.hi, names[1]))))
     if stream.spans.prepass is not None:
         first, last, sure = _prepass(scope, stream.spans.prepass, keys.bounds[0][0], keys.bounds[-1][1], by_lanes)
+        if stream.starts_in_fours:
+            scope.builder.assign(first, first - ((first - keys.bounds[0][0]) & 3))
         for at, (lo, hi) in enumerate(keys.bounds):
             # The minimum shows the compiler when there is one step at most.
             lo = scope.builder.define(names[0], ops.minimum(ops.maximum(lo, first), hi))

@@ -1,22 +1,30 @@
 """Attention's dots in plain Triton: queries by keys, and weights by values."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kdsl.analysis.operands import element_in_attention, stored_alternatives, stored_operand, without_tf32
+from kdsl.analysis.operands import (
+    element_in_attention,
+    rounded_operand,
+    stored_alternatives,
+    stored_operand,
+    without_tf32,
+)
 from kdsl.ir import ops
-from kdsl.ir.values import F32, TRUE, ZERO, Value, Variable
+from kdsl.ir.values import F32, TRUE, ZERO, Type, Value, Variable
 from kdsl.lowering import dots, memory
 from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.keys import tma_rows
 from kdsl.lowering.casts import converted, dtype_of, narrowed
-from kdsl.lowering.parameters import constant, descriptor, element_type
+from kdsl.lowering.parameters import INT, constant, descriptor, element_type
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time
-from kdsl.schedules.stream.body import Dot, FeatureTile, Stream, Sum, TmaLoad, Weights
+from kdsl.schedules.stream.alignment import lanes_sharing, quotient_in
+from kdsl.schedules.stream.body import Dot, FeatureTile, PortableStream, Stream, Sum, TmaLoad, Weights
 from kdsl.schedules.stream.geometry import shared_keys
-from kdsl.semantics import expr
-from kdsl.semantics.expr import Cast, Expr, Index, Load, Select
+from kdsl.semantics import build, expr
+from kdsl.semantics.expr import Cast, Expr, Index, Load, Select, loads_in
 from kdsl.semantics.formula import config, equal, gpu
 
 _Fetch = Callable[[Value], Value]
@@ -24,7 +32,7 @@ _Fetch = Callable[[Value], Value]
 
 def _tile(scope: Scope, node: Expr, indices: set[Index], live: Expr, fetch: _Fetch | None = None) -> Value:
     """An operand, with 0 in lanes that are out of range or not `live`. `fetch` may replace its load, if stored."""
-    node, indices = without_tf32(node), indices | node.reach
+    node, indices = rounded_operand(node) or without_tf32(node), indices | node.reach
     if (load := stored_operand(node)) is not None:
         tile = memory.load_as_stored(scope, load, indices, live)
         tile = fetch(tile) if fetch else tile
@@ -34,8 +42,40 @@ def _tile(scope: Scope, node: Expr, indices: set[Index], live: Expr, fetch: _Fet
     if isinstance(node, Select) and is_compile_time(node.condition):
         return ops.choose(scope(node.condition), *(_tile(scope, x, indices, live) for x in (node.then, node.otherwise)))
     source = node.value if isinstance(node, Cast) else node
+    scope = _with_shared_loads(scope, source)
     tile = ops.where(scope.mask(indices, [live]), scope.tensor(source), 0.0 if source.types == expr.F32 else 0)
     return narrowed(tile, source, node.element) if isinstance(node, Cast) else tile
+
+
+def _with_shared_loads(outer: Scope, operand: Expr) -> Scope:
+    """A packed word or a group's scale is loaded once for its run of features, which makes its loads wide too."""
+    scope, body = outer.inner(), outer.launch.body
+    assert isinstance(body, PortableStream)
+    held = () if body.is_deep else (*body.stream.features, *(dot.main.feature for dot in body.stream.dots))
+    for load, feature in itertools.product(loads_in(operand), operand.axes.intersection(held)):
+        if (found := quotient_in(load, feature)) is not None and load.axes <= operand.axes:
+            scope.define(load, _once_for_each_run(outer, load, feature, *found))
+    return scope if len(scope.values) > len(outer.values) else outer
+
+
+def _once_for_each_run(outer: Scope, load: Load, feature: Index, quotient: Expr, run: Expr) -> Value:
+    scope, width, name = outer.inner(), outer.block(feature), memory.name_of(outer, load)
+    tile_size = scope.launch.tiles[feature]
+    sharing = constant(f"{name.upper()}_RUN", lanes_sharing(load, feature, tile_size))
+    runs = ops.named(f"{name}_run", ops.lanes(width // sharing, INT, 1, 2))
+    is_even = constant(f"EVEN_{feature.name.upper()}", tile_size <= build.length(feature))
+    scope.bind(feature, runs * sharing, (runs < ops.apply("tl.cdiv", scope(feature.hi), sharing)) | is_even)
+    scope.define(quotient, ops.choose(sharing.eq(scope(run)), runs, scope(quotient)))
+    for size in (size for at, size in zip(load.subscripts, load.tensor.shape, strict=True) if at is quotient):
+        is_inside = constant(f"{name.upper()}_IS_INSIDE", (run > 0) & (tile_size <= size * run))  # so loads stay wide
+        scope.define(quotient < size, scope(quotient < size) | is_inside)
+    tile = scope.spanning(scope.tensor(load), load.reach)
+    return ops.call(
+        Type(tile.type.dtype, (tile.shape[0], width)),
+        "kl.repeat_words" if load.is_integer else "kl.repeat",
+        tile,
+        width,
+    )
 
 
 def _name(operand: Expr, otherwise: str, is_rest: bool = False) -> str:

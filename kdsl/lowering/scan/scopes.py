@@ -203,7 +203,7 @@ class HopperScope(ChunkScope):
         wide.bind_lanes(rows, self.tile_starts[rows] + wide.lanes(rows), self(rows.hi))
         pointers, mask = memory.access(wide, place, equation.indices)
         tile = self.spanning(stores.rounded(self, equation), equation.indices)
-        moved = ops.call(tile.type._replace(layout=self._by_rows), "gl.convert_layout", tile, self._by_rows)
+        moved = ws.in_layout(tile, self._by_rows)
         with self.builder.only_if(presence(equation.target)):
             self.builder.add(Store(pointers, moved, mask, comment=stores.comment(equation)))
 

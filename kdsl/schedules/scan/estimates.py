@@ -8,7 +8,7 @@ from kdsl.cost.instructions import instructions, instructions_over
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.nest.extents import longest_to_typical
 from kdsl.schedules.nest.traffic import if_present
-from kdsl.schedules.plan import Launch
+from kdsl.schedules.plan import RESERVED_BYTES, Launch
 from kdsl.schedules.scan import geometry
 from kdsl.schedules.scan.bodies import Chunked, HopperChunks, HopperLoop, Preparation, RowSums, Scan
 from kdsl.schedules.scan.matrix import Matrix
@@ -22,7 +22,6 @@ from kdsl.semantics.kernel import expressions_of
 _MEMORY_LATENCY, _REDUCTION_LATENCY, _SCAN_LATENCY, _DOT_LATENCY = 600, 80, 200, 150
 _SHUFFLE_LATENCY = 10  # with other steps' shuffles in flight
 _SECTOR_BYTES = 32
-_RESERVED_BYTES = 1024  # of shared memory, for each program
 _MOST_PROGRAMS, _SCHEDULERS = 32, 4  # of an SM
 _BASE_REGISTERS, _MOST_REGISTERS = 32, 255  # of a thread
 _F32_PASSES = 6  # three products of tf32, each at half the rate
@@ -75,7 +74,7 @@ def with_hopper_loop_estimate(launch: Launch, body: HopperLoop) -> Launch:
     latency = (_MEMORY_LATENCY + _REDUCTION_LATENCY) / steps + _SHUFFLE_LATENCY * shuffles
     each = _Iteration(geometry.step_count(sweep), work, latency, 1.5 * width * depth * len(sweep.steps))
     moved = _moved(launch, sweep, (each for each in geometry.accesses_of(sweep) if each not in sweep.recalled))
-    most = gpu.shared_bytes // (body.shared_bytes(launch.tiles) + _RESERVED_BYTES)
+    most = gpu.shared_bytes // (body.shared_bytes(launch.tiles) + RESERVED_BYTES)
     return _estimated(launch, sweep, each.fitted_as("hopper_loop"), moved, minimum(most, _MOST_PROGRAMS))
 
 

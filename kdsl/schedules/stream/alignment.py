@@ -4,11 +4,12 @@ Triton knows by itself which arguments are multiples of 16. For a head size such
 size and the strides are multiples of 8.
 """
 
+from kdsl.analysis.subscripts import as_division
 from kdsl.schedules.stream.body import Stream
 from kdsl.schedules.tma import fact, stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, ZERO, Const, Expr, Index, Load, Tensor, Term, Variable, walk
-from kdsl.semantics.formula import Formula, equal, where
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Load, Tensor, Term, Variable, walk
+from kdsl.semantics.formula import Formula, equal, maximum, where
 from kdsl.semantics.polynomial import Polynomial, polynomial
 
 HEAD_MULTIPLE = Term("stream.head_multiple")  # 8 if the kernel shows that, or else 1
@@ -32,6 +33,22 @@ def is_wide(load: Load, feature: Index) -> Formula:
     starts = (_is_aligned(term, feature, tensor) for term in start.summands())
     is_dense = fact("aligned", tensor) & equal(stride_of(tensor, len(outer)), 1)
     return build.all_of((is_dense, is_known | (HEAD_MULTIPLE > 1), *starts))
+
+
+def quotient_in(load: Load, feature: Index) -> tuple[Expr, Formula] | None:
+    """`d // run` with its run, if the load has the feature only so, as a packed word or a group's scale does."""
+    match [each for each in walk(*load.subscripts) if feature in each.children]:
+        case [quotient] if feature not in load.subscripts and feature.lo is ZERO:
+            operator, dividend, run = as_division(quotient) or ("", ZERO, ZERO)
+            return (quotient, run) if operator == "//" and dividend is feature else None
+    return None
+
+
+def lanes_sharing(load: Load, feature: Index, tile: Formula) -> Formula:
+    """How many neighbouring features one element is loaded for. A tile must hold whole runs."""
+    if (found := quotient_in(load, feature)) is None:
+        return ONE
+    return where(equal(tile % (run := maximum(found[1], 1)), 0), run, 1)
 
 
 def _is_aligned(term: Polynomial, feature: Index, tensor: Tensor) -> Formula:

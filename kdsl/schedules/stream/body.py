@@ -5,14 +5,28 @@ features across.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kdsl.analysis.operands import is_always_given
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
 from kdsl.schedules.tma import View
-from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Tensor,
+    loads_in,
+    reducers_in,
+    walk,
+)
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.printing import show, show_domain
 from kdsl.transforms.rewriter import Equations
@@ -161,6 +175,17 @@ class Stream:
     @property
     def kept(self) -> list[Expr]:
         return [product.kept for product in self.products if product.kept]
+
+    @cached_property
+    def starts_in_fours(self) -> bool:
+        """Whether a prepass moves the loop's start only by fours, so that neighbouring columns share a Philox call."""
+        draws = (each for each in walk(*self.scores, *self.kept) if isinstance(each, Op) and each.op == "uniform")
+        return len(self.spans.looped) == 1 and any(self.column in each.args[-1].axes for each in draws)
+
+    @property
+    def column_origins(self) -> tuple[Expr, ...]:
+        """Each tile of columns starts a multiple of 4 past one of these."""
+        return (replace(self.spans, prepass=None) if self.starts_in_fours else self.spans).origins
 
     @property
     def may_skip(self) -> bool:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from kdsl.analysis.operands import element_in_attention
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
-from kdsl.schedules.plan import THREADS
+from kdsl.schedules.plan import RESERVED_BYTES, THREADS
 from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.body import HopperStream, LatentStream, PortableStream, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, STAGED_BYTES, WIDTH, Tiles
@@ -21,7 +21,6 @@ _SCHEDULERS = 4  # of an SM, each with a quarter of its lanes and tensor cores
 _SPARE_REGISTERS = 66, 48  # of a thread, with wgmma and without: addresses, bounds, row statistics and rounded weights
 _RECOMPUTED_REGISTERS = 32  # that ptxas saves under a cap before it spills
 _HELD_QUERIES = 96  # registers; the rest of them come from shared memory at each step
-_RESERVED_BYTES = 1024  # of shared memory, for each program
 _SPLIT_F32 = 6  # an f32 dot is three of tf32, at half the rate
 _LEAST_RUN = 128  # of the keys that a sparse mask is taken to keep together
 _SEARCH_LOADS = 3  # one after another, to find a segment and its bounds
@@ -40,7 +39,9 @@ Times = Mapping[str, Formula]  # by cause
 
 def portable_estimate(body: PortableStream, tiles: Tiles, split: Formula) -> Estimate:
     model = _Portable(body.stream, tiles, split, geometry.uses_tma(body.tma_loads))
-    return model.estimate(where(build.any_of(body.by_pairs.values()), fitted.stream_paired, fitted.stream_computed))
+    # A wgmma takes its operands from shared memory, so computed ones go back there and the warp group waits for them.
+    computed = where(model.is_wgmma, fitted.stream_computed_wgmma, fitted.stream_computed)
+    return model.estimate(where(build.any_of(body.by_pairs.values()), fitted.stream_paired, computed))
 
 
 def deep_estimate(stream: Stream, tiles: Tiles, split: Formula) -> Estimate:
@@ -290,7 +291,7 @@ class _Portable(_Model):
         keys, biases = (ahead + where(self.is_wgmma, 1, 0)) * STAGED_BYTES, ahead * self.rows * self.biases.bytes
         kept = self.rows * len(self.stream.kept)  # dropout's mask changes its layout there, a byte for each score
         size = self.rows * QUERY_BYTES + self.columns * (keys + biases + kept)
-        by_shared = (gpu.shared_bytes + _RESERVED_BYTES) // (size + _RESERVED_BYTES)
+        by_shared = (gpu.shared_bytes + RESERVED_BYTES) // (size + RESERVED_BYTES)
         warp = gpu.warp_size * minimum(self._registers, self.allowed_registers)
         by_registers = rate.registers // _SCHEDULERS // warp * _SCHEDULERS // config.warps  # each has its own
         return maximum(minimum(by_shared, by_registers, rate.threads // THREADS), 1)

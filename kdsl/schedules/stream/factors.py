@@ -7,14 +7,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kdsl.analysis.contraction import UNSCALED, flatten_summand, product_of, summand_of
-from kdsl.analysis.operands import stored_operand
+from kdsl.analysis.intervals import is_within
+from kdsl.analysis.operands import element_in_attention, stored_operand, unwidened
 from kdsl.analysis.subscripts import linear_in
 from kdsl.semantics import build, expr, reducers
-from kdsl.semantics.expr import F32, ZERO, Const, Expr, Index, Op, Reduce, Select, reduces
+from kdsl.semantics.dtypes import DTYPES, Element
+from kdsl.semantics.expr import F32, ZERO, Cast, Const, Expr, Index, Op, Reduce, Select, loads_in, reduces
 from kdsl.semantics.primitives import PRIMITIVES, SUMS
 from kdsl.transforms.rewriter import Rewriter
 
 _LOG2_E = math.log2(math.e)
+_I8 = DTYPES["i8"]
 
 
 def as_dot(node: Reduce, is_right: Callable[[Expr], bool], may_be_empty: bool) -> Expr:
@@ -25,6 +28,19 @@ def as_dot(node: Reduce, is_right: Callable[[Expr], bool], may_be_empty: bool) -
     dot = Reduce("sum", node.indices, node.predicate, Op("*", tuple(map(product_of, operands))))
     scaled = product_of([*summand.scales, summand.signed(dot)])
     return _zero_if_empty(dot, scaled) if may_be_empty and summand.scales else scaled
+
+
+def with_codes_as_bytes(term: Expr) -> Expr:
+    """A factor that is a small integer, such as a 4-bit code less its zero point, goes to the dot as i8 would."""
+
+    def is_a_code(factor: Expr) -> bool:
+        code = unwidened(factor)
+        is_computed = code is not factor and isinstance(code, Op) and code.is_integer and bool(loads_in(code))
+        return is_computed and code.op != "int" and is_within(code, _I8.min, _I8.max)
+
+    codes = filter(is_a_code, flatten_summand(term, ()).scales)
+    changes: dict[Expr, Expr] = {each: Op("float", (Cast(Element.fixed("i8"), unwidened(each)),)) for each in codes}
+    return expr.rewrite(term, changes.get)
 
 
 def with_scale_outside(node: Reduce) -> Expr:
@@ -58,8 +74,8 @@ def masks_as_predicate(node: Reduce) -> Reduce:
             case Select(condition, then, otherwise) if nothing in (then, otherwise) and is_mask(condition):
                 conditions.append(condition if otherwise is nothing else build.negate(condition))
                 return unmasked(then if otherwise is nothing else otherwise, depth)
-            case expr.Cast(element, value) if depth and element.value_types == F32 and is_sum:
-                return expr.Cast(element, unmasked(value, depth - 1))
+            case Cast(element, value) if depth and element.value_types == F32 and is_sum:
+                return Cast(element, unmasked(value, depth - 1))
             case Op("*" | "+" as op, args) if depth and (op == "*") == is_sum:
                 kept = [each for arg in args if (each := unmasked(arg, depth - 1)) is not Const(float(op == "*"))]
                 return Op(op, tuple(kept)) if len(kept) == 2 else kept[0] if kept else part
@@ -121,7 +137,8 @@ def split_value(value: Expr, features: Iterable[Index]) -> ValueFactors:
     operand, conditions = product_of(parts.factors), list(filter(None, map(_as_condition, parts.scales)))
     kept = build.all_of(conditions) if conditions else None
     scales = [each for each in parts.scales if _as_condition(each) is None]
-    is_stored = len(parts.factors) == 1 and stored_operand(operand) is not None
+    is_bytes = element_in_attention(operand).choices == ("i8",)
+    is_stored = is_bytes or (len(parts.factors) == 1 and stored_operand(operand) is not None)
     if scales and (is_stored or any(not each.axes <= operand.axes for each in scales)):
         return ValueFactors(operand, parts.signed(product_of(scales)), kept)
     return ValueFactors(parts.signed(product_of([operand, *scales])) if kept else value, None, kept)

@@ -8,7 +8,14 @@ from kdsl.analysis.contraction import flatten_summand, query_and_key, streams_in
 from kdsl.analysis.subscripts import exact_quotient
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.stream.concatenation import with_split_dot
-from kdsl.schedules.stream.factors import ValueFactors, as_dot, masks_as_predicate, split_value, with_scale_outside
+from kdsl.schedules.stream.factors import (
+    ValueFactors,
+    as_dot,
+    masks_as_predicate,
+    split_value,
+    with_codes_as_bytes,
+    with_scale_outside,
+)
 from kdsl.semantics import build, expr, reducers
 from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Op, Reduce, reducers_in, reduces, walk
 from kdsl.semantics.guards import Conditions, either, when_used
@@ -153,12 +160,13 @@ def _normalised(node: Expr, columns: tuple[Index, ...], column: Index, rewriter:
     if node.indices == columns:
         flat = _flattened(node, rewriter)
         if flat.kind == "sum_of_exp" and value_of(flat) is not None:
-            return with_scale_outside(flat)
+            return with_scale_outside(replace(flat, value=flat.value and with_codes_as_bytes(flat.value)))
         weights = [each for each in summand_of(flat).factors if _contains_dot(each, column)]
         scored = frozenset().union(*(each.reach for each in weights))
         return as_dot(flat, lambda each: bool(each.axes - scored), True) if flat.kind == "sum" and weights else flat
     if query_and_key(node, columns):
-        return as_dot(_flattened(node, rewriter), lambda each: not each.axes.isdisjoint(columns), False)
+        dot = _flattened(replace(node, body=with_codes_as_bytes(node.body)), rewriter)
+        return as_dot(dot, lambda each: not each.axes.isdisjoint(columns), False)
     return node
 
 

@@ -9,7 +9,7 @@ from kdsl.analysis.subscripts import steps_by_one
 from kdsl.cost.instructions import instructions
 from kdsl.schedules.estimate import with_shared_terms
 from kdsl.schedules.nest.traffic import if_present
-from kdsl.schedules.stream.alignment import is_wide
+from kdsl.schedules.stream.alignment import is_wide, lanes_sharing
 from kdsl.schedules.stream.body import Stream
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS, Tiles
 from kdsl.schedules.tma import stride_of
@@ -135,15 +135,18 @@ def operand_traffic(operands: dict[Expr, Index], along: Index, tiles: Tiles) -> 
     for operand, feature in operands.items():
         loads = [each for each in loads_in(operand) if each.axes >= {along, feature} and is_always_given(each)]
         loads = loads[:1] if stored_alternatives(operand) else loads
-        narrow = build.total(where(is_wide(load, feature), 0, 1) for load in loads)
+        sharing = {load: lanes_sharing(load, feature, tiles[feature]) for load in loads}
+        narrow = build.total(where(is_wide(load, feature) | (sharing[load] > 1), 0, 1) for load in loads)
         if stored_operand(operand) or stored_alternatives(operand):
             sizes = (type_bytes(load.tensor.element) for load in loads)
             conversions = build.total(where(each < type_bytes(element_in_attention(operand)), 1, 0) for each in sizes)
             lane = Traffic(ZERO, narrow, conversions, narrow)
         else:
-            lane = Traffic(ZERO, narrow, instructions_for((along, feature), operand), Const(len(loads)))
-        size = build.total(type_bytes(load.tensor.element) for load in loads)
-        total += lane * tiles[feature] + Traffic(size * minimum(build.length(feature), tiles[feature]))
+            held = build.total(where(each > 1, 0, 1) for each in sharing.values())
+            lane = Traffic(ZERO, narrow, instructions_for((along, feature), operand), held)
+        length = minimum(build.length(feature), tiles[feature])
+        size = build.total(type_bytes(load.tensor.element) * length // sharing[load] for load in loads)
+        total += lane * tiles[feature] + Traffic(size)
     return total
 
 

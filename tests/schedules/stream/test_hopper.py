@@ -106,7 +106,7 @@ def test_it_is_right_every_time(name, case, values, settings):
     "name",
     [
         *("sinks_and_window", "prefix", "padded", "biased", "ragged_cross", "linear_weights", "flat_heads"),
-        *("two_products", "after_a_cache", "block_sparse", "all_in_fp8"),
+        *("two_products", "after_a_cache", "block_sparse", "all_in_fp8", "dropout_after_padding"),
     ],
 )
 def test_a_new_variant_gets_it_too(build, name):

@@ -62,6 +62,17 @@ def test_a_value_that_is_part_of_its_key(device, keys, values):
     assert [trial.mismatch(config) for config in portable_configurations(trial)] == [None] * 3
 
 
+def test_packed_words_are_loaded_once_and_their_codes_multiplied_in_16_bits(build):
+    built = build(TEXT)
+    (binary, *_) = built.compile("nibbles", made_up(built.program.kernel("nibbles"), "cpu", I=4, J=256, D=128, F=64))
+    assert not re.search(r"ld\.global\.[bu]8|tf32", binary.asm["ptx"])
+
+
+def test_dropout_shares_its_philox_calls_after_a_prepass():
+    stream = plan_kernel(load_text(TEXT).kernel("dropout_after_padding")).variants[0].main.body.stream
+    assert stream.spans.prepass and stream.column_origins
+
+
 def test_sequences_that_share_no_keys_share_no_tile():
     launch = plan_kernel(load_text(TEXT).kernel("keys_by_offsets")).variants[0].main
     assert next(launch.body.describe()) == "batch: b < B, h_group < G"

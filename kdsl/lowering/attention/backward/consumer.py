@@ -7,6 +7,7 @@ from kdsl.ir.printing import name_of
 from kdsl.ir.statements import Store
 from kdsl.ir.values import F32, I32, Type, Value, symbol
 from kdsl.lowering import stores
+from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.backward.shared import Shared
 from kdsl.lowering.attention.backward.steps import Half, Tile
@@ -35,7 +36,11 @@ class Consumer:
         if shared.scope.launch.checks:
             with builder.only_if(self._half.number.eq(0)):
                 check_while_idle(shared.scope, symbol("hopper.FLAT_LAYOUT"))
-        builder.pin(self._half.score_layout, *map(self._half.sum_layout, self._pairs))
+        builder.pin(
+            self._half.score_layout,
+            *map(self._half.sum_layout, self._pairs),
+            *map(self._half.store_layout, self._pairs),
+        )
         tile, step = self._tile, self._step = builder.variable("tiles_done", 0), builder.variable("steps_done", 0)
 
         def read() -> Value:
@@ -80,12 +85,10 @@ class Consumer:
         return ops.full((self._shared.rows, self._half.width(pair)), 0, F32, self._half.sum_layout(pair))
 
     def _store(self, outer: Scope, work: Work, sums: tuple[Value, Value]) -> None:
-        """Neighbouring threads swap some results first, so that together they store whole sectors."""
         shared, builder, half = self._shared, self._builder, self._half
         placed = {}
-        for pair, total, name in zip(self._pairs, sums, ("DK", "DV"), strict=True):
-            layout = ops.constexpr("hopper.in_fours", shared.rows, half.width(pair), 1)
-            builder.pin(layout := ops.named(f"{name}_STORE_LAYOUT", layout))
+        for pair, total in zip(self._pairs, sums, strict=True):
+            layout = half.store_layout(pair)
             scope, stored = (self._with_results(outer, work, pair, each) for each in (half.sum_layout(pair), layout))
             scope.define(pair.total, total)
             placed[pair.total] = scope, stored, layout
@@ -96,8 +99,7 @@ class Consumer:
                 scope, stored, layout = placed[total]
                 with builder.only_if(presence(target)):
                     value = narrowed(scope.tensor(equation.value), equation.value, target.element)
-                    value = ops.call(Type(value.type.dtype, value.shape, layout), "gl.convert_layout", value, layout)
-                    builder.pin(value := ops.named(target.name, value, stores.comment(equation)))
+                    builder.pin(value := ops.named(target.name, ws.in_layout(value, layout), stores.comment(equation)))
                     pointers, mask = access(stored, equation.destination, equation.indices, equation.predicate)
                     builder.add(Store(pointers, value, mask))
 

@@ -33,7 +33,15 @@ class Half:
         return self._halved(self.shared.scope.block(pair.dot.main.feature))
 
     def sum_layout(self, pair: Pair) -> Value:
-        return ws.accumulator_layout("DK_LAYOUT" if pair is self.shared.body.dk else "DV_LAYOUT", self.width(pair))
+        return ws.accumulator_layout(f"{self._name(pair)}_LAYOUT", self.width(pair))
+
+    def store_layout(self, pair: Pair) -> Value:
+        """Neighbouring threads swap some results, so that each has 16 bytes of f32, and together whole sectors."""
+        layout = ops.constexpr("hopper.in_fours", self.shared.rows, self.width(pair), 1)
+        return ops.named(f"{self._name(pair)}_STORE_LAYOUT", layout)
+
+    def _name(self, pair: Pair) -> str:
+        return "DK" if pair is self.shared.body.dk else "DV"
 
     def bind_rows(self, scope: Scope, work: Work, layout: Value) -> None:
         start = work.start + ops.choose(self.shared.is_wide, 0, self.number * self.shared.rows)

@@ -49,6 +49,7 @@ class StepsByFeatures(Steps):
         scope, body, builder, half = outer.inner(), self.body, self.builder, self.half
         bind_columns(scope, body.stream, start + half.number * half.columns, end, half.score_layout, half.columns)
         scope.values |= {body.dk.dot.node: qk, body.dv.dot.node: dp}
+        del scope.tile_origins[body.stream.row]  # keys that shared a Philox call would need shared memory too
         self.draw(scope)
         self.load_columns(scope, [body.early, body.dv.weights, *filter(None, [body.late])], half.number)
         self.mask(scope, start, end, half.number)
@@ -63,7 +64,8 @@ class StepsByFeatures(Steps):
 
     def _add_dq(self, outer: Scope, dq: Value, start: Value, end: Value) -> None:
         """Features are added to the rows' pointers last, so that they become the instructions' own offsets."""
-        scope, body, layout = outer.inner(), self.body, self.half.sum_layout(self.body.dk)
+        scope, body, layout = outer.inner(), self.body, self.half.store_layout(self.body.dk)
+        dq = ws.in_layout(dq, layout)
         query, feature = body.stream.key, body.dk.dot.main.feature
         rows.bind(scope, query, start, end, layout)
         scope.bind(feature, 0)

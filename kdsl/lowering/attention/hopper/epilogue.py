@@ -6,6 +6,7 @@ from kdsl.ir import ops
 from kdsl.ir.statements import Store
 from kdsl.ir.values import FALSE, ZERO, Type, Value
 from kdsl.lowering import stores
+from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.attention.hopper.shared import Shared, copy_layout
 from kdsl.lowering.attention.hopper.tiles import bind_rows, tma_positions
 from kdsl.lowering.casts import narrowed
@@ -44,7 +45,7 @@ def _by_pointers(scope: Scope, shared: Shared, equation: Equation, value: Value,
     """A whole tile changes its layout first, so that each thread stores 16 bytes in a row."""
     if shared.feature in equation.indices:
         layout = ops.named("STORE_LAYOUT", copy_layout(scope.block(shared.feature)))
-        converted = ops.call(Type(value.type.dtype, value.shape, layout), "gl.convert_layout", value, layout)
+        converted = ws.in_layout(value, layout)
         value = ops.named(equation.target.name, converted)
         bind_rows(scope, shared.stream, start, end, layout)
     with scope.builder.only_if(presence(equation.target)):

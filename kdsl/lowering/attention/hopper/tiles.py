@@ -64,7 +64,7 @@ def bind_columns(
     offset = ops.call(type, "hopper.column_offset", columns, layout)
     scope.bind_lanes(stream.column, base + offset, end)
     scope.values |= {stream.end: end, stream.base: base, stream.offset: ops.named(stream.offset.name, offset.to(F32))}
-    scope.tile_origins[stream.column] = stream.spans.origins
+    scope.tile_origins[stream.column] = stream.column_origins
 
 
 def bind_rows(scope: Scope, stream: Stream, start: Value, end: Value, layout: Value) -> None:

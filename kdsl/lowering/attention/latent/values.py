@@ -38,7 +38,7 @@ def _store(shared: Shared, half: Value, acc: Variable) -> None:
     scope, builder, feature = shared.scope.inner(), shared.scope.builder, shared.feature
     width, tile = scope.block(feature), scope.launch.tiles[feature]
     layout = ops.named("STORE_LAYOUT", ops.constexpr("hopper.sector_layout", width))
-    builder.assign(acc, ops.call(Type(F32, acc.value.shape, layout), "gl.convert_layout", acc, layout))
+    builder.assign(acc, ws.in_layout(acc.value, layout))
     rows.bind(scope, shared.stream.row, shared.start, shared.end, layout)
     lanes = scope.from_start(feature, half * width + scope.lanes(feature, layout))
     is_even = constant(f"EVEN_{feature.name.upper()}", HALVES * tile <= build.length(feature))
