@@ -38,12 +38,12 @@ def with_logsumexp(equation: Equation, names: Names) -> Equation:
                 if (weighted.indices, weighted.predicate) == (indices, mask):
                     return _as_attend(weighted, weight, _without_maximum(power, weighted)) or node
             case Reduce("sum", indices, mask):
-                for weight in map(_unrounded, summand_of(node).factors):
-                    match weight:
+                for factor in map(_unrounded, summand_of(node).factors):
+                    match factor:
                         case Op("exp", (Op("-", (score, total)),)) if total is Reduce(
                             "logsumexp", indices, mask, score
                         ):
-                            return _as_attend(node, weight, score) or node
+                            return _as_attend(node, factor, score) or node
         return node
 
     return replace(equation, value=names.rewritten(equation.value, rule))

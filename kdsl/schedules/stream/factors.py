@@ -34,9 +34,10 @@ def with_codes_as_bytes(term: Expr) -> Expr:
     """A factor that is a small integer, such as a 4-bit code less its zero point, goes to the dot as i8 would."""
 
     def is_a_code(factor: Expr) -> bool:
-        code = unwidened(factor)
-        is_computed = code is not factor and isinstance(code, Op) and code.is_integer and bool(loads_in(code))
-        return is_computed and code.op != "int" and is_within(code, _I8.min, _I8.max)
+        match factor:
+            case Op("float", (Op(name) as code,)) if name != "int":  # a truth value is a mask
+                return code.is_integer and bool(loads_in(code)) and is_within(code, _I8.min, _I8.max)
+        return False
 
     codes = filter(is_a_code, flatten_summand(term, ()).scales)
     changes: dict[Expr, Expr] = {each: Op("float", (Cast(Element.fixed("i8"), unwidened(each)),)) for each in codes}
