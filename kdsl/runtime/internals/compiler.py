@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import re
 import subprocess
@@ -11,15 +12,16 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
-from triton.runtime.cache import triton_key
+from triton.runtime.cache import get_cache_manager, triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
@@ -169,7 +171,19 @@ def _compile(request: Request, target: GPUTarget) -> Any:
     source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, attributes)
     compiled = triton.compile(source, target=target, options=vars(parsed))
     safer = safer_ptx_file(compiled)
-    return triton.compile(source, target=target, options=vars(parsed) | {"ir_override": safer}) if safer else compiled
+    return _assembled_again(compiled, Path(safer), parsed) if safer else compiled
+
+
+def _assembled_again(compiled: Any, ptx: Path, options: Any) -> Any:
+    """From other PTX. Triton's own `ir_override` would run its front end and all its passes a second time."""
+    key = hashlib.sha256(f"{compiled.hash}{ptx}".encode()).hexdigest()
+    cache, name, stages = get_cache_manager(key), "safer.cubin", dict[str, Any]()
+    if (cubin := cache.get_file(name)) is None:
+        _backend(compiled.metadata.target).add_stages(stages, options, compiled.src.language)
+        cubin = cache.put(stages["cubin"](ptx.read_text(), compiled.metadata._asdict()), name, binary=True)
+    replaced = {".ptx": str(ptx), ".cubin": cubin}
+    files = {own: replaced.get(Path(own).suffix, path) for own, path in compiled.metadata_group.items()}
+    return CompiledKernel(compiled.src, files, key)
 
 
 def depends_on_configuration(failure: Exception) -> bool:
