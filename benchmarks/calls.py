@@ -1,6 +1,7 @@
 """What a call costs the host at sizes that it has not seen: one kernel at a time, and in a model's `generate`."""
 
 import copy
+import gc
 import os
 import random
 import statistics
@@ -65,6 +66,7 @@ def _seconds(function: Callable[..., Any], *args: Any, **named: Any) -> float:
 def _host_times(function: Callable[..., Any], subject: _Subject) -> tuple[list[float], list[float]]:
     """Microseconds for the first call with each size, and for the second."""
     first, second = list[float](), list[float]()
+    gc.collect()  # compiling has left a full collection due, which takes as long as ten thousand calls
     for args in map(subject.arguments, _TIMED):
         for times in (first, second):
             times.append(1e6 * _seconds(function, *args))

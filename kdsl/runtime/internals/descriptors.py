@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -88,11 +89,14 @@ def tensor_maps_for(compiled: Any, args: Sequence[Any]) -> Expansion:
 
     def expander(box: Box) -> _Expander:
         own, size = next(encodings), box.dtype.itemsize
-        tile = own["swizzle"], own["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[own["elem_type"]], own["block_size"]
+        swizzle, element_bytes, block = own["swizzle"], own["elem_size"], own["block_size"]
+        element = TMA_DTYPE_DEVICE_TO_HOST[own["elem_type"]]
 
         def expand(address: int, view: View) -> tuple[Any, ...]:
             offset, shape, strides = view
-            return encode(address + offset * size, *tile, shape, strides, _PAD_WITH_ZEROS), *shape, *strides
+            base = address + offset * size
+            encoded = encode(base, swizzle, element_bytes, element, block, shape, strides, _PAD_WITH_ZEROS)
+            return encoded, *shape, *strides
 
         return expand
 
@@ -100,20 +104,24 @@ def tensor_maps_for(compiled: Any, args: Sequence[Any]) -> Expansion:
 
 
 def _expansion(args: Sequence[Any], expander: Callable[[Box], _Expander]) -> Expansion:
-    boxes, remembered = args[_first_box(args) :], functools.lru_cache(_REMEMBERED_VIEWS)
-    expanders = [
-        (at, box.pointer, remembered(expander(box))) if box else (at, 0, _unused) for at, box in enumerate(boxes)
+    """A warm call takes one look-up. Each box also keeps the last view at each address, which serves for weights."""
+    boxes = args[_first_box(args) :]
+    used = [at for at, box in enumerate(boxes) if box]
+    steps: list[tuple[int, int, _Expander, tuple[None, ...], dict[int, Any]]] = [
+        (at, boxes[at].pointer, expander(boxes[at]), (None,) * (following - at - 1), {})
+        for at, following in itertools.pairwise([*used, len(boxes)])
     ]
 
-    @remembered  # a warm call takes one look-up, and a new size still finds its weights' descriptor
+    @functools.lru_cache(_REMEMBERED_VIEWS)
     def expand(passed: tuple[Any, ...], views: tuple[Any, ...]) -> tuple[Any, ...]:
         expanded: tuple[Any, ...] = ()
-        for at, pointer, expand_box in expanders:
-            expanded += expand_box(passed[pointer], views[at])
+        for at, pointer, expand_box, unused_after, last in steps:
+            address, view = passed[pointer], views[at]
+            if (known := last.get(address)) is None or known[0] != view:
+                if len(last) >= _REMEMBERED_VIEWS:
+                    last.clear()
+                known = last[address] = view, expand_box(address, view) + unused_after
+            expanded += known[1]
         return expanded
 
     return expand
-
-
-def _unused(_address: int, _view: View) -> tuple[Any, ...]:
-    return (None,)
