@@ -147,7 +147,7 @@ def test_one_row_is_configured_like_several_under_batch_invariance(width):
 
 @pytest.mark.gpu
 def test_a_check_of_sizes_alone_runs_once_for_each_size_outside_a_capture(build, monkeypatch):
-    gather = build("kernel f(x: f32[N], like: f32[M]) -> (y: f32[M]):\n    y[m] = x[m * m % 7]\n").module.f
+    gather = build("kernel f(x: f32[N]) -> (y: f32[N]):\n    y[i] = x[i * (N - 1 - i)]\n").module.f
     x, checks, real = torch.arange(8.0, device="cuda"), [], call._launchers
 
     def noting(steps, device):
@@ -159,7 +159,7 @@ def test_a_check_of_sizes_alone_runs_once_for_each_size_outside_a_capture(build,
 
     monkeypatch.setattr(call, "_launchers", noting)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        gather(x, x[:5])
-    for length, count in ((5, 2), (5, 2), (6, 3), (5, 3)):
-        assert gather(x, x[:length]).tolist() == [m * m % 7 for m in range(length)]
+        gather(x[:5])
+    for length, count in ((5, 2), (5, 2), (4, 3), (5, 3)):
+        assert gather(x[:length]).tolist() == [i * (length - 1 - i) for i in range(length)]
         assert len(checks) == count
