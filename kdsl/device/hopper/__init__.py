@@ -11,5 +11,6 @@ from kdsl.device.hopper.row_tiles import *  # noqa: F403
 from kdsl.device.hopper.scan import *  # noqa: F403
 from kdsl.device.hopper.softmax import *  # noqa: F403
 from kdsl.device.hopper.steps import *  # noqa: F403
+from kdsl.device.hopper.tf32 import *  # noqa: F403
 from kdsl.device.hopper.widening import *  # noqa: F403
 from kdsl.device.hopper.work_queue import *  # noqa: F403

@@ -31,6 +31,11 @@ xor.b32 raised, $2, 0x80808080; mov.b32 bias, 0x64806480;
 prmt.b32 low, raised, 0x64, 0x4140; prmt.b32 high, raised, 0x64, 0x4342;
 sub.f16x2 $0, low, bias; sub.f16x2 $1, high, bias;
 }""")
+# The same half of two words, shifted, masked and marked. Each input after the words comes twice.
+_TWO_FIELDS = gl.constexpr("""{
+.reg .b32 both;
+prmt.b32 both, $1, $2, $3; shr.u32 both, both, $5; lop3.b32 $0, both, $7, $9, 0xEA;
+}""")
 
 
 @triton.constexpr_function
@@ -95,6 +100,53 @@ def for_each_pair(words: gl.tensor, DEPTH: gl.constexpr, STEP: gl.constexpr) -> 
     PAIRS: gl.constexpr = DEPTH // 2
     place = lanes(PAIRS, 1, operand_layout(DEPTH, PAIRS), words.dtype) % (PAIRS // words.shape[1])
     return repeat(words, DEPTH, PAIRS) >> STEP * place
+
+
+@triton.constexpr_function
+def _layout_of_words(depth: int, run: int) -> Any:
+    """As `operand_layout`, with a dimension for the words that each hold a run of rows, and one for the row in each."""
+    return _fragment_layout(depth, [64 // run, run, depth], lambda row, term: [*divmod(row, run), term])
+
+
+@gluon.jit
+def load_words(tile: gl.base_value, DEPTH: gl.constexpr) -> gl.tensor:
+    """The word of each element of a first operand whose rows are packed."""
+    RUN: gl.constexpr = 64 // tile.shape[0]
+    words = gl.expand_dims(tile.load(gl.SliceLayout(1, _layout_of_words(DEPTH, RUN))), 1)
+    return as_terms(words.broadcast_to(64 // RUN, RUN, DEPTH).reshape(64, DEPTH))
+
+
+@gluon.jit
+def _marked_fields(words: gl.tensor, SHIFTS: gl.constexpr, BITS: gl.constexpr, MARK: gl.constexpr) -> gl.tensor:
+    """Each row's field of its word, in 16 bits with those of `MARK`. A thread's rows all take the same field."""
+    LAYOUT: gl.constexpr = words.type.layout
+    row = lanes(64, 0, LAYOUT, gl.int32) % len(SHIFTS)
+    shift = gl.zeros_like(row)
+    for at in gl.static_range(len(SHIFTS)):
+        shift = gl.where(row == at, SHIFTS[at], shift)
+    halves = gl.where(shift < 16, 0x5410, 0x7632)
+    mask, mark = gl.to_tensor(((1 << BITS) - 1) * 0x10001), gl.to_tensor(MARK * 0x10001)
+    operands = [words.to(gl.int32), halves, shift % 16, mask, mark]
+    return gl.inline_asm_elementwise(_TWO_FIELDS, "=r,r,r,r,r,r,r,r,r,r,r", operands, gl.uint16, True, 2)
+
+
+@gluon.jit
+def own_fields(words: gl.tensor, SHIFTS: gl.constexpr, BITS: gl.constexpr) -> gl.tensor:
+    """As `unpack`, for the words of `load_words`."""
+    return _marked_fields(words, SHIFTS, BITS, 0).to(gl.int32)
+
+
+@gluon.jit
+def own_fields_biased(words: gl.tensor, SHIFTS: gl.constexpr, BITS: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    return _marked_fields(words, SHIFTS, BITS, 0x4300 if dtype == gl.bfloat16 else 0x6400).to(dtype, bitcast=True)
+
+
+@gluon.jit
+def own_fields_as(
+    words: gl.tensor, SHIFTS: gl.constexpr, BITS: gl.constexpr, ZERO: gl.constexpr, dtype: gl.constexpr
+) -> gl.tensor:
+    POWER: gl.constexpr = 128.0 if dtype == gl.bfloat16 else 1024.0
+    return own_fields_biased(words, SHIFTS, BITS, dtype) - gl.to_tensor(POWER + ZERO).to(dtype)
 
 
 @gluon.jit
@@ -230,6 +282,15 @@ def add_to(totals: gl.tuple, AT: gl.constexpr, term: gl.tensor) -> Any:
     """Here and now. A plain sum drifts below the next wgmma, and both then need registers."""
     total = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [totals[AT] + term], gl.float32, False, 1)
     return totals[:AT] + (total,) + totals[AT + 1 :]  # noqa: RUF005 (Triton cannot unpack into a tuple)
+
+
+@gluon.jit
+def has_nan(totals: gl.tuple) -> gl.tensor:
+    """Infinities of both signs count as one too."""
+    total = 0.0
+    for at in gl.static_range(len(totals)):
+        total += gl.sum(totals[at])
+    return total != total
 
 
 @gluon.jit

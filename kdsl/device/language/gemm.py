@@ -71,7 +71,7 @@ def tma_store(descriptor: tl.tensor, at: tl.tuple, tile: tl.tensor) -> None:
 
 @triton.jit
 def zero_unless(tile: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.where(mask, tile, tl.zeros((), tl.float32).to(tile.dtype))
+    return tl.where(mask, tile, tl.cast(0, tl.float32).to(tile.dtype))
 
 
 @triton.jit
@@ -79,6 +79,11 @@ def split_columns(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and the right."""
     left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
     return left, right
+
+
+@triton.jit
+def join_columns(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
 
 
 @triton.jit
@@ -108,7 +113,7 @@ def with_subtile(tile: tl.tensor, new: tl.tensor, NUMBER: tl.constexpr, COUNT: t
             left = with_subtile(left, new, NUMBER, COUNT // 2)
         else:
             right = with_subtile(right, new, NUMBER - COUNT // 2, COUNT // 2)
-        return tl.join(left, right).permute(0, 2, 1).reshape(tile.shape)
+        return join_columns(left, right)
 
 
 @triton.jit

@@ -6,11 +6,11 @@ from kdsl.ir import ops
 from kdsl.ir.values import FALSE, Operand, Type, Value, lift
 from kdsl.lowering.parameters import INT, constant, size
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.contract.model import Axis, TmaAccess, points
+from kdsl.schedules.contract.model import Axis, Contraction, KLoop, TmaAccess, points
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Const, Expr, Index
-from kdsl.semantics.formula import Formula, divides, maximum
+from kdsl.semantics.formula import Formula, divides, maximum, minimum
 
 
 def block_of(axis: Axis, tile: Formula) -> Value:
@@ -60,6 +60,23 @@ def in_any_lane(scope: Scope, axes: Iterable[Axis], conditions: Sequence[Expr]) 
     spanned = [index for axis in axes for index in axis.members if any(index in each.reach for each in conditions)]
     mask = scope.mask(spanned, conditions)
     return ops.any(mask) if spanned else mask
+
+
+def narrowed_range(scope: Scope, body: Contraction, loop: KLoop, first: Value, end: Value) -> tuple[Value, Value]:
+    """The steps of a K loop in which some lane of the tile has a term."""
+    block, (lo, hi) = block_of(loop.axis, loop.tile), loop.axis.bounds
+
+    def over_lanes(function: str, bound: Expr, neutral: Expr) -> Value:
+        position = scope(maximum(minimum(bound, loop.axis.length), 0)).to(INT)
+        if not (spanned := bound.reach.intersection(body.rows.members + body.columns.members)):
+            return position
+        return ops.reduce(function, ops.where(scope.mask(spanned), position, scope(neutral)))
+
+    for bound in loop.starts:
+        first = ops.maximum(first, over_lanes("tl.min", bound, hi) // block * block)
+    for bound in loop.ends:
+        end = ops.minimum(end, over_lanes("tl.max", bound, lo))
+    return first, end
 
 
 def bind_lane_group(scope: Scope, group: LaneGroup, start: Value, block: Value, even: Value) -> None:

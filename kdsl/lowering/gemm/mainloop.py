@@ -6,6 +6,7 @@ from kdsl.lowering import dots
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.gemm import axes, operands
 from kdsl.lowering.gemm.distances import Squares, distances
+from kdsl.lowering.gemm.redo import WHY_REDONE, without_false_nans
 from kdsl.lowering.gemm.scheduler import Tile, split_range
 from kdsl.lowering.parameters import INT, constant, flag
 from kdsl.lowering.scope import Scope
@@ -61,9 +62,8 @@ class Mainloop:
         totals: Totals = {}
         for loop in body.loops:
             totals |= self._block_loop(scope, loop) if isinstance(loop, BlockLoop) else self._k_loop(scope, loop, True)
-            if body.inits and loop is body.loops[0]:
-                for total, value in totals.items():
-                    define_total(scope, total, value, "first_total")
+            for total in (each for each in loop.totals if each not in body.totals):
+                define_total(scope, total, totals[total], "first_total")
         return {total: totals[total] for total in body.totals}
 
     def _columns_of(self, dot: Dot) -> tuple[Value, Value]:
@@ -87,13 +87,9 @@ class Mainloop:
         accumulators = [self._start(scope, dot) for dot in loop.dots]
         squares = {dot: Squares(scope, self._tile) for dot in loop.dots if isinstance(dot.matmuls[0], Distance)}
         carries = [*accumulators, *(total for each in squares.values() for total in each.sums)]
-        lo, hi = (axis.members[0].lo, axis.members[0].hi) if axis.is_ragged else (expr.ZERO, axis.length)
-        first, end, has_steps = scope(lo), scope(hi), TRUE
+        (first, end), has_steps = map(scope, axis.bounds), TRUE
         if is_outermost:
-            for bound in loop.starts:
-                first = ops.maximum(first, self._over_lanes(scope, "tl.min", bound, hi, axis.length) // block * block)
-            for bound in loop.ends:
-                end = ops.minimum(end, self._over_lanes(scope, "tl.max", bound, lo, axis.length))
+            first, end = axes.narrowed_range(scope, self._body, loop, first, end)
             first, end = self._share(scope, axis.name, first, end, block, loop.needed)
             # Without the test, ptxas sees a way round the loop to its last wait, and waits after every dot.
             has_steps = ops.either(flatten(self._body), first < end)
@@ -123,13 +119,6 @@ class Mainloop:
                 totals[matmul] = self._redo(scope, loop, matmul, totals[matmul], (first, end))
         return totals
 
-    def _over_lanes(self, scope: Scope, function: str, bound: Expr, neutral: Expr, length: Expr) -> Value:
-        """The least or the greatest of the lanes' bounds on a position along a summed axis."""
-        position = scope(formula.maximum(formula.minimum(bound, length), 0)).to(INT)
-        if not (spanned := bound.reach.intersection(self._body.rows.members + self._body.columns.members)):
-            return position
-        return ops.reduce(function, ops.where(scope.mask(spanned), position, scope(neutral)))
-
     def _swapped(self, tile: Value) -> Value:
         return ops.choose(self._swap, ops.transposed(tile), tile)
 
@@ -138,8 +127,12 @@ class Mainloop:
         matmul, shape = dot.matmuls[0], (self._tile.height, self._columns_of(dot)[1])
         dtype = accumulator_type(self._body, matmul)
         start = ops.choose(self._swap, ops.full(shape[::-1], 0, dtype), ops.full(shape, 0, dtype))
-        if matmul in self._body.inits:
-            start = self._swapped(ops.named("acc", ops.full(shape, 0, F32) + scope(self._body.inits[matmul])))
+        if not self._body.inits.keys().isdisjoint(dot.matmuls):
+            zeros = ops.full((self._tile.height, self._tile.width), 0, F32)
+            first, *second = (zeros + scope(self._body.inits.get(each, expr.ZERO)) for each in dot.matmuls)
+            join = "kl.join_columns" if dot.selector else "tl.interleave"
+            both = ops.call(Type(F32, shape), join, first, *second) if second else first
+            start = self._swapped(ops.named("acc", both))
         return scope.builder.variable("acc", start, scope.comment(matmul))
 
     def _multiply(self, scope: Scope, dot: Dot, summed: Axis, start: Value, acc: Variable) -> tuple[Value, Value]:
@@ -169,17 +162,13 @@ class Mainloop:
         return dict(zip(dot.matmuls, tiles, strict=True))
 
     def _redo(self, scope: Scope, loop: KLoop, matmul: Reduce, tile: Value, bounds: tuple[Value, Value]) -> Value:
-        """Only the NaNs are replaced, or a row's bits would depend on the other rows of its tile.
-
-        It takes a few columns at a time, since a branch that spills slows the whole kernel.
-        """
+        """It takes a few columns at a time, since a branch that spills slows the whole kernel."""
         body, builder = self._body, scope.builder
         total, count = builder.variable("total", tile), constant("REDONE_PIECES", footprint.redone_pieces(body))
         has_nan = ops.any(total.ne(total) & scope.mask(body.rows.members + body.columns.members))
-        why = "A NaN may come from a term that the condition leaves out, so such a tile is summed again term by term."
         with (
             builder.only_if(_is_needed(scope, loop.needed)),
-            builder.only_if(has_nan, why),
+            builder.only_if(has_nan, WHY_REDONE),
             builder.loop("piece", count, carries=[total], unroll=True) as piece,
         ):
             inner, width = scope.inner(), self._tile.width // count
@@ -187,22 +176,9 @@ class Mainloop:
             axes.bind_axis(inner, body.columns, columns, self._even, "_again")
             type = Type(tile.type.dtype, (self._tile.height, width))
             old = builder.let("old", ops.call(type, "kl.subtile", total, piece, count))
-            new = ops.where(old.ne(old), self._term_by_term(inner, loop.axis, matmul, old, bounds), old)
+            new = without_false_nans(inner, loop.axis, matmul, old, bounds)
             builder.assign(total, ops.call(tile.type, "kl.with_subtile", total, new, piece, count))
         return total.value
-
-    def _term_by_term(self, scope: Scope, axis: Axis, matmul: Reduce, old: Value, bounds: tuple[Value, Value]) -> Value:
-        builder, dtype = scope.builder, old.type.dtype or F32
-        # Plain zeros would get a layout in which each thread has an address for every row.
-        again = builder.variable("again", ops.where(old.ne(old), 0.0 if dtype is F32 else 0, old))
-        with builder.loop(f"{axis.name}_term", *bounds, carries=[again]) as at:
-            inner = scope.inner()
-            point = {axis.members[0]: at} if axis.is_ragged else axes.digits(scope, axis.members, at, True)
-            for index, digit in point.items():
-                inner.bind(index, ops.named(index.name, digit))
-            term = inner(build.select(matmul.predicate, matmul.body, expr.ZERO))
-            builder.assign(again, (again + term).to(dtype))
-        return again.value
 
     def _block_loop(self, scope: Scope, loop: BlockLoop) -> Totals:
         builder, tile, index = scope.builder, self._tile, loop.index

@@ -74,6 +74,9 @@ def _unpacked(scope: Scope, node: BitFields, dtype: Value, function: str, *furth
     words = scope.local(node.value, "words")
     if (terms := scope(node.fine).type).layout is None:
         return _along(scope, node, words, dtype, function, node.shifts, node.bits, node.inner, *further)
+    if scope.launch.tiling.dimensions[node.fine] == 0:  # each lane has its word, and takes one field of it
+        own = function.replace("kl.unpack", "hopper.own_fields")
+        return ops.call(words.type._replace(dtype=dtype), own, words, node.shifts, node.bits, *further[:-1])
     if node.shifts[2:]:  # in Gluon, a thread unpacks only the pairs of terms that wgmma wants from it
         words = ops.named("pairs", ops.call(words.type, "hopper.for_each_pair", words, terms.shape[1], node.pair_step))
     fields = _along(scope, node, words, dtype, function, node.shifts[:2], node.bits, 1, *further)

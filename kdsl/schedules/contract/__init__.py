@@ -48,16 +48,17 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
     except Missed:
         if not once:
             raise
-        return [replace(each, preferred=TRUE) for each in once]
+        return [replace(each, preferred=TRUE) if each.is_portable else each for each in once]
 
 
 def _single_gemm_variants(equations: Equations, found: RowReductions, rewriter: Rewriter) -> Iterator[Variant]:
     """Variants that compute a GEMM once, though its epilogue needs a reducer over it."""
     with suppress(Missed):
         if (whole := within_tiles(equations, found, rewriter)) is not None:
-            variant = _variants(*plan_jobs(whole[0], rewriter, whole_rows=whole[1]), rewriter)[0]
+            variants = _variants(*plan_jobs(whole[0], rewriter, whole_rows=whole[1]), rewriter)
             summary = "each tile has whole rows of the product, and reduces them"
-            yield replace(variant, name="whole_rows", summary=summary, preferred=found.needed)
+            for each in _named("whole_rows", summary, variants):
+                yield replace(each, preferred=found.needed & each.preferred)
     with suppress(Missed):
         variant = _variants(*plan_jobs(equations, rewriter, kept=worth_keeping(equations, found)), rewriter)[0]
         summary = "the product is kept in scratch, and another launch reduces it"
@@ -72,9 +73,17 @@ def _batched_variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: R
     shortened = (new for old, new in ((job.roles.rows, roles.rows), (job.roles.columns, roles.columns)) if old != new)
     is_narrow = build.any_of(points(axis[-1]) % 16 > 0 for axis in shortened)
     with suppress(Missed):
-        variant = _variants([replace(job, roles=roles)], scratch, rewriter)[0]
+        variants = _variants([replace(job, roles=roles)], scratch, rewriter)
         summary = "each tile lies within one matrix of the batch, so that TMA can move it"
-        yield replace(variant, name="batched", summary=summary, preferred=is_narrow)
+        portable, *hopper = _named("batched", summary, variants)
+        yield from (replace(portable, preferred=is_narrow), *hopper)
+
+
+def _named(name: str, summary: str, variants: list[Variant]) -> Iterator[Variant]:
+    """The portable variant of another arrangement, and the Hopper one if it has that."""
+    portable, *others = variants
+    yield replace(portable, name=name, summary=summary)
+    yield from (replace(e, name=f"{name}_{e.name}", summary=f"{summary}, and {e.summary}") for e in others)
 
 
 def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter) -> list[Variant]:

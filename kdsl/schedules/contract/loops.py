@@ -7,7 +7,7 @@ from dataclasses import replace
 from kdsl.analysis.lookup_tables import as_table
 from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, unwidened, when_i8
 from kdsl.analysis.subscripts import flattened
-from kdsl.schedules.contract.accumulator_init import with_accumulator_init
+from kdsl.schedules.contract.accumulator_init import with_accumulator_init, with_own_loops
 from kdsl.schedules.contract.distances import Distance
 from kdsl.schedules.contract.domain import stored_where, term_bounds, testable
 from kdsl.schedules.contract.dual_gemm import concatenated
@@ -31,18 +31,23 @@ _UNPROMOTED_TERMS = 128
 
 
 def arrange(
-    equations: Equations, roles: Roles, settings: Settings, rewriter: Rewriter, joins_duals: bool = True
+    equations: Equations, roles: Roles, settings: Settings, rewriter: Rewriter, has_ring: bool = False
 ) -> Contraction:
-    """With `joins_duals`, two matmuls that share their left operand have one dot."""
+    """Two matmuls that share their left operand have one dot, and a short loop beside another has shorter steps.
+
+    Neither is so if the launch `has_ring` of slots, whose tiles are all alike.
+    """
+    equations = with_own_loops(equations, rewriter)
     guards, domain = guards_in(equations), stored_where(equations, roles)
-    groups: dict[tuple[object, object, Expr], list[Reduce]] = {}
-    for total in topmost(*expressions_of(equations)):
-        needed = build.all_of(each for each in testable(guards[total], roles) if each not in conjuncts(domain))
-        groups.setdefault((type(total), total.indices, needed), []).append(total)
-    equations, inits = with_accumulator_init(equations, rewriter) if len(groups) == 2 else (equations, {})
-    arranger = _Arranger(roles, settings, rewriter, len(groups) == 1, 2 if joins_duals else 1)
-    ordered = sorted(groups.items(), key=lambda group: group[1][0] in inits)
-    loops = tuple(arranger.loop(totals, needed) for (_, _, needed), totals in ordered)
+    needed = {
+        total: build.all_of(each for each in testable(guards[total], roles) if each not in conjuncts(domain))
+        for total in topmost(*expressions_of(equations))
+    }
+    loop_of = {total: (type(total), total.indices, needed[total]) for total in needed}
+    equations, inits, order = with_accumulator_init(equations, loop_of, rewriter)
+    arranger = _Arranger(roles, settings, rewriter, has_ring or len(order) == 1, 1 if has_ring else 2)
+    groups = ([total for total in loop_of if loop_of[total] == each] for each in order)
+    loops = tuple(arranger.loop(totals, needed[totals[0]]) for totals in groups)
     tiles = (arranger.rows, settings.rows), (arranger.columns, settings.columns // settings.pieces)
     copies = tuple(tma_store(each, *tiles, settings.tma, rewriter.prover) for each in equations)
     axes = roles.batch, arranger.rows, arranger.columns
@@ -50,9 +55,9 @@ def arrange(
 
 
 class _Arranger:
-    def __init__(self, roles: Roles, settings: Settings, rewriter: Rewriter, is_only_loop: bool, in_a_dot: int) -> None:
+    def __init__(self, roles: Roles, settings: Settings, rewriter: Rewriter, same_depth: bool, in_a_dot: int) -> None:
         self._roles, self._settings, self._rewriter = roles, settings, rewriter
-        self._tags, self._is_only_loop, self._in_a_dot = itertools.count(_FIRST_TAG), is_only_loop, in_a_dot
+        self._tags, self._same_depth, self._in_a_dot = itertools.count(_FIRST_TAG), same_depth, in_a_dot
         self.rows, self.columns = Axis(roles.rows), Axis(roles.columns)
 
     def loop(self, totals: list[Reduce], needed: Expr) -> KLoop | BlockLoop:
@@ -71,7 +76,7 @@ class _Arranger:
 
     def _k_loop(self, matmuls: list[Matmul], needed: Expr, counters: frozenset[Index]) -> KLoop:
         axis, tile = Axis(matmuls[0].indices), self._settings.depth
-        if not self._is_only_loop and not axis.is_ragged:
+        if not self._same_depth and not axis.is_ragged:
             tile = maximum(fit(axis.length, tile), 32)
         alike: dict[object, list[Matmul]] = {}
         for matmul in matmuls:

@@ -7,7 +7,7 @@ from functools import cached_property
 from kdsl.analysis.operands import is_as_loaded, without_tf32
 from kdsl.schedules.contract.distances import Distance
 from kdsl.schedules.contract.epilogue_reduction import TileReduce
-from kdsl.schedules.contract.matmul import Matmul
+from kdsl.schedules.contract.matmul import Matmul, matmuls_in
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.tma import View
 from kdsl.semantics import build
@@ -37,6 +37,11 @@ class Axis:
     @property
     def length(self) -> Expr:
         return build.product(map(points, self.members))
+
+    @property
+    def bounds(self) -> tuple[Expr, Expr]:
+        """Positions count from 0, except that a ragged axis's are its index's own values."""
+        return (self.members[0].lo, self.members[0].hi) if self.is_ragged else (ZERO, self.length)
 
 
 def spans(node: Expr, *axes: Axis) -> bool:
@@ -190,7 +195,7 @@ class Contraction:
     equations: tuple[Equation, ...]
     copies: tuple[TmaAccess | None, ...]  # for each equation's store
     settings: Settings
-    inits: Mapping[Reduce, Expr]  # what a sum starts from, which takes in the sums of the loops before it
+    inits: Mapping[Reduce, Expr]  # what a sum starts from, which takes in a sum of an earlier loop
     part: Index | None = None  # counts the split-K partials
     partials: tuple[Load, ...] = ()  # for each sum, where a split-K partial goes
 
@@ -209,7 +214,8 @@ class Contraction:
     @property
     def totals(self) -> tuple[Reduce, ...]:
         """The sums that the equations use."""
-        return tuple(total for loop in self.loops[len(self.inits) :] for total in loop.totals)
+        taken_in = set(matmuls_in(*self.inits.values()))
+        return tuple(total for loop in self.loops for total in loop.totals if total not in taken_in)
 
     @property
     def lane_groups(self) -> tuple[LaneGroup, ...]:
@@ -231,9 +237,15 @@ class Contraction:
         return tuple(node for node in nodes if isinstance(node, TileReduce) and node.tiles)
 
     @cached_property
+    def row_reductions(self) -> tuple[TileReduce, ...]:
+        """Those that the epilogue finishes."""
+        nodes = walk(*expressions_of(self.equations))
+        return tuple(node for node in nodes if isinstance(node, TileReduce) and not node.tiles)
+
+    @property
     def has_whole_rows(self) -> bool:
         """Whether a tile must have all the columns, since the epilogue reduces along them."""
-        return any(isinstance(node, TileReduce) and not node.tiles for node in walk(*expressions_of(self.equations)))
+        return bool(self.row_reductions)
 
     @property
     def has_pieces(self) -> bool:

@@ -44,9 +44,29 @@ def plan_jobs(
     jobs = partitioner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), job in updating))
     if any(_waits_for(job, jobs[at + 1 :]) for at, job in enumerate(jobs)):
         raise Missed(matmuls_in(*expressions_of(equations))[0], "its reducers cannot be put in an order of launches")
+    jobs = _without_repeats(jobs)
     if not is_race_free(tuple(job.fusion for job in jobs), rewriter.prover):
         raise Missed(matmuls_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
     return jobs, tuple(map(Scratch, partitioner.scratch.tensors))
+
+
+def _without_repeats(jobs: list[Job]) -> list[Job]:
+    """A GEMM that an early launch runs already does its work there, if it waits for nothing from that one on."""
+    kept: list[Job] = []
+    for job in jobs:
+        twins = (at for at, each in enumerate(kept) if _repeats(job, each) and not _waits_for(job, kept[at:]))
+        if (at := next(twins, None)) is None:
+            kept.append(job)
+        else:
+            equations = kept[at].fusion.equations + job.fusion.equations
+            kept[at] = replace(kept[at], fusion=replace(kept[at].fusion, equations=equations))
+    return kept
+
+
+def _repeats(job: Job, earlier: Job) -> bool:
+    own, others = (set(topmost(*each.fusion.expressions)) for each in (job, earlier))
+    updates = any(each.target.role == "inout" for each in job.fusion.equations)
+    return job.roles is not None and job.roles == earlier.roles and own == others and not updates
 
 
 class _Partitioner:

@@ -16,18 +16,18 @@ def consume(shared: Shared, number: Value) -> None:
     turn = builder.variable("turn", 0)
     with builder.only_if(ops.both(shared.pingpong, number.eq(1))):
         builder.call("hopper.give_turn", 0)
-    with shared.each_tile(scope, turn) as (tile, steps, step):
+    with shared.each_tile(scope, turn) as (tile, loops, step):
 
         def work() -> None:
             vectors = epilogue.load_ahead(scope, tile)
             with builder.only_if(shared.pingpong):
                 builder.call("hopper.take_turn", number)
-            epilogue.run(scope, tile, mainloop.run(scope, tile, steps, step), vectors)
+            epilogue.run(scope, tile, mainloop.run(scope, tile, loops, step), vectors, loops[-1])
 
         def skip() -> None:
-            count = ops.call(Type(), "hopper.count_steps", *steps)
+            count = sum((ops.call(Type(), "hopper.count_steps", *each.range) for each in loops), ZERO)
             builder.when(
-                shared.pingpong, lambda: builder.assign(step, step + count), lambda: _pass(shared, steps, step)
+                shared.pingpong, lambda: builder.assign(step, step + count), lambda: _pass(shared, loops, step)
             )
 
         is_its_own = ops.choose(shared.pingpong, (turn % 2).eq(number), _has_rows(shared, scope, tile, subtiles))
@@ -45,8 +45,8 @@ def _has_rows(shared: Shared, scope: Scope, tile: Tile, subtiles: Subtiles) -> V
     return ops.choose(shared.swap, 0, subtiles.start(ZERO)) < left
 
 
-def _pass(shared: Shared, steps: Steps, step: Variable) -> None:
-    if shared.body.rows.is_ragged:
+def _pass(shared: Shared, loops: list[Steps], step: Variable) -> None:
+    for steps in loops if shared.body.rows.is_ragged else ():
         with shared.each_step(shared.scope.inner(), steps, step):
             shared.wait_full(step.value)
             shared.scope.builder.call("hopper.release", shared.ring, step)

@@ -8,17 +8,18 @@ from kdsl.ir.values import FALSE, NONE, ONE, TRUE, ZERO, Type, Value, lift, oper
 from kdsl.lowering import memory, stores
 from kdsl.lowering.casts import widened
 from kdsl.lowering.gemm import axes
-from kdsl.lowering.gemm.hopper.shared import Shared, part_constants
+from kdsl.lowering.gemm.hopper.shared import Shared, Steps, part_constants
 from kdsl.lowering.gemm.hopper.subtiles import Lookahead, Subtiles
 from kdsl.lowering.gemm.mainloop import Totals, accumulator_type, define_total
 from kdsl.lowering.gemm.portable import bind_tile_numbers, store_partials
+from kdsl.lowering.gemm.redo import WHY_REDONE, without_false_nans
 from kdsl.lowering.gemm.scheduler import Tile, is_split
 from kdsl.lowering.parameters import INT, constant, descriptor, element_type, presence
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.hopper.model import PART_SUFFIXES, STAGING_BUFFERS, TmaStore
 from kdsl.schedules.contract.model import Axis
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import Load
+from kdsl.semantics.expr import Load, Reduce
 from kdsl.semantics.kernel import Equation
 
 _LINE = 32  # elements that a prefetch is sure to bring
@@ -75,9 +76,11 @@ class Epilogue:
     def _piece(self, tile: Tile, at: Value, number: Value) -> tuple[Tile, Value]:
         return self._subtiles.located(tile, at, self._shapes, number * self._widths[0])
 
-    def run(self, outer: Scope, tile: Tile, totals: Totals, vectors: Lookahead) -> None:
+    def run(self, outer: Scope, tile: Tile, totals: Totals, vectors: Lookahead, steps: Steps) -> None:
         """Narrow parts go first, so that the main part has only a short store to wait for."""
         body, builder, subtiles = self._body, self._builder, self._subtiles
+        doubtful = [dot.matmuls[0] for dot in body.dots if body.may_hide_nan(dot)]
+        has_nan = {each: builder.define("has_nan", ops.effect("hopper.has_nan", totals[each])) for each in doubtful}
         with builder.loop("subtile", subtiles.count - 1, -1, -1, unroll=True) as at:
             part = at % subtiles.parts
             count = ops.item(self._counts, part, Type())
@@ -90,11 +93,20 @@ class Epilogue:
                     type = Type(accumulator_type(body, total), (piece.height, piece.width), layout)
                     whole = ops.item(accumulators, at, Type())
                     values[total] = ops.call(type, "hopper.piece_of", whole, number, count, self._shared.swap)
+                for total in doubtful:
+                    values[total] = self._redone(scope, total, values[total], has_nan[total], steps)
                 builder.when(
                     is_split(body),
                     lambda: store_partials(outer.inner(), body, piece, values, FALSE, layout),
                     lambda: self._store(scope.inner(), piece, values, layout, part, number),
                 )
+
+    def _redone(self, scope: Scope, total: Reduce, piece: Value, has_nan: Value, steps: Steps) -> Value:
+        sums = self._builder.variable("sums", piece)
+        with self._builder.only_if(has_nan, WHY_REDONE):
+            bounds = steps.first, steps.end
+            self._builder.assign(sums, without_false_nans(scope.inner(), steps.loop.axis, total, sums.value, bounds))
+        return sums.value
 
     def _spread(self, scope: Scope, load: Load, axis: Axis, vector: Value, layout: Value) -> None:
         """Defines a load as a vector that was loaded ahead."""
@@ -134,7 +146,8 @@ class Epilogue:
         reduced = ops.constexpr("hopper.reduced_layout", piece.height, piece.width, self._shared.swap, *spanned)
         layout = _in_vectors(piece, equation.target.element) if all(spanned) else reduced
         inner = self._rebound(scope, piece, layout)
-        for node in (*body.totals, *body.tile_reductions):  # a subscript or the predicate may depend on one
+        # A subscript or the predicate may depend on any of these.
+        for node in (*body.totals, *body.tile_reductions, *body.row_reductions):
             inner.define(node, _converted(scope(node), layout))
         pointers, mask = memory.access(inner, equation.destination, equation.indices, equation.predicate)
         pointers += ZERO if any(spanned) else ops.full((ONE, ONE), 0, INT, layout)

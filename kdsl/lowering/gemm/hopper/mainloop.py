@@ -5,19 +5,21 @@ An iteration may take two steps, so that one's wgmmas run while the other's oper
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, FALSE, Type, Value, Variable
+from kdsl.ir.values import F32, FALSE, ZERO, Type, Value, Variable
 from kdsl.lowering.gemm import axes
 from kdsl.lowering.gemm.hopper.registers import RegisterOperand
 from kdsl.lowering.gemm.hopper.shared import Shared, Steps
 from kdsl.lowering.gemm.hopper.subtiles import Lookahead, Subtiles
-from kdsl.lowering.gemm.mainloop import Totals, accumulator_type
+from kdsl.lowering.gemm.mainloop import Totals, accumulator_type, define_total
 from kdsl.lowering.gemm.scheduler import Tile
 from kdsl.lowering.parameters import INT, constant, flag
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.hopper.model import HOPPER, Operand, Sum
 from kdsl.schedules.contract.hopper.operands import scales_of
+from kdsl.schedules.contract.matmul import matmuls_in
 from kdsl.semantics.formula import config
 
 
@@ -26,24 +28,44 @@ class Mainloop:
         self._shared, self._subtiles = shared, subtiles
         self._gemm, self._body, self._builder = shared.gemm, shared.body, shared.scope.builder
         self._promotes, self._unroll = flag("PROMOTES", self._gemm.promotes), constant("UNROLL", config.unroll)
-        if self._promotes is not FALSE:
+        if self._promotes is not FALSE or self._body.inits:
             self._shapes = subtiles.shapes("", subtiles.widths)
 
-    def run(self, scope: Scope, tile: Tile, steps: Steps, step: Variable) -> Totals:
+    def run(self, scope: Scope, tile: Tile, loops: Sequence[Steps], step: Variable) -> Totals:
         """Returns each sum's subtiles."""
-        builder, self._tile, self._step = self._builder, tile, step
-        accumulate = self._accumulate_from_registers if self._gemm.in_registers else self._accumulate
-        self._totals = {each: self._zeros(scope, each) for each in self._gemm.sums}
-        with builder.loop("COUNT", self._unroll, 0, -1, carries=[step, *self._totals.values()], unroll=True) as count:
-            share = ops.call(Type(), "hopper.steps_in_groups", *steps, count, self._unroll)
+        self._tile, self._step, done = tile, step, Totals()
+        for steps in loops:
+            self._totals = {each: self._start(scope, each, done) for each in self._gemm.sums_in(steps.loop)}
+            self._k_loop(scope, steps)
+            done |= {each.total: variable.value for each, variable in self._totals.items()}
+        return {total: done[total] for total in self._body.totals}
+
+    def _k_loop(self, scope: Scope, steps: Steps) -> None:
+        builder, carries = self._builder, [self._step, *self._totals.values()]
+        is_computed = any(each.in_registers for each in self._gemm.operands_in(steps.loop))
+        accumulate = self._accumulate_from_registers if is_computed else self._accumulate
+        with builder.loop("COUNT", self._unroll, 0, -1, carries=carries, unroll=True) as count:
+            share = ops.call(Type(), "hopper.steps_in_groups", *steps.range, count, self._unroll)
             first, end = ops.results(share, [(name, Type(INT)) for name in ("first", "end")])
-            own = Steps(first, end, steps.size)
-            builder.when(
-                self._promotes,
-                lambda: self._add_blocks(scope.inner(), own, count),
-                lambda: accumulate(scope.inner(), own, count),
-            )
-        return {each.total: variable.value for each, variable in self._totals.items()}
+            own = steps._replace(first=first, end=end)
+
+            def unpromoted() -> None:
+                split, plain = (partial(each, scope.inner(), own, count) for each in (self._add_3xtf32, accumulate))
+                builder.when(self._shared.splits_f32, split, plain)
+
+            builder.when(self._promotes, lambda: self._add_blocks(scope.inner(), own, count), unpromoted)
+
+    def _start(self, scope: Scope, total: Sum, done: Totals) -> Variable:
+        """A sum starts from 0, or from a function of the sums of the loops before."""
+        builder, variable = self._builder, self._zeros(scope, total)
+        if (init := self._body.inits.get(total.total)) is not None:
+            with builder.loop("subtile", self._subtiles.count, carries=[variable], unroll=True) as at:
+                inner, type = self._in_subtile(scope, at)
+                for earlier in done.keys() & matmuls_in(init):
+                    own = type._replace(dtype=accumulator_type(self._body, earlier))
+                    define_total(inner, earlier, ops.item(done[earlier], at, own), "first_total")
+                builder.assign(variable, ops.effect("hopper.add_to", variable, at, inner(init)))
+        return variable
 
     def _zeros(self, scope: Scope, total: Sum) -> Variable:
         subtiles, dtype = self._subtiles, accumulator_type(self._body, total.total)
@@ -66,8 +88,9 @@ class Mainloop:
                 each.fetch(at + stride)
             yield at
             builder.assign(self._step, self._step + count)
-        with builder.only_if(ops.both(self._shared.pingpong, count.eq(1))):
-            builder.call("hopper.give_turn", self._subtiles.other_consumer)
+        if steps.loop is self._body.k_loops[-1]:
+            with builder.only_if(ops.both(self._shared.pingpong, count.eq(1))):
+                builder.call("hopper.give_turn", self._subtiles.other_consumer)
 
     def _accumulate(self, scope: Scope, steps: Steps, count: Value) -> None:
         """The wgmmas run on into the next step, which then releases their slot."""
@@ -89,7 +112,7 @@ class Mainloop:
         """
         shared, builder, totals, stacked = self._shared, self._builder, self._totals, self._subtiles.stacked
         context = shared, self._subtiles, scope, self._tile, count
-        computed = {each: RegisterOperand(each, *context) for each in self._gemm.in_registers}
+        computed = {e: RegisterOperand(e, *context) for e in self._gemm.operands_in(steps.loop) if e.in_registers}
         with self._iterations(scope, steps, count, [each.ahead for each in computed.values() if each.ahead]) as start:
             with self._stacks(count) as (step, chunk, stack):
                 for place, (total, variable) in enumerate(totals.items()):
@@ -101,6 +124,18 @@ class Mainloop:
                         with builder.only_if(ops.both(stack.eq(0), chunk > 0)):
                             builder.call("hopper.release", shared.ring, step - 1)
             builder.call("hopper.release", shared.ring, self._step + (count - 1))
+
+    def _add_3xtf32(self, scope: Scope, steps: Steps, count: Value) -> None:
+        """The producer has split the second operands, and a consumer splits its own rows of the first."""
+        shared, builder = self._shared, self._builder
+        with self._iterations(scope, steps, count, ()):
+            step = self._step.value
+            builder.call("hopper.wait_full", shared.errors, step, True)
+            for total, variable in self._totals.items():
+                a, b = self._operands(total, step, ZERO)
+                tiles = ops.named("a", a), ops.named("b", b), ops.named("b_error", shared.error_in_slot(total, step))
+                builder.assign(variable, ops.effect("hopper.add_3xtf32", variable, *tiles, shared.swap))
+            builder.call("hopper.release", shared.ring, step)
 
     @contextmanager
     def _stacks(self, count: Value) -> Iterator[tuple[Value, Value, Value]]:

@@ -1,50 +1,65 @@
 """The Hopper GEMM's producer."""
 
-from dataclasses import replace
 from functools import reduce
 
 from kdsl.ir import ops
-from kdsl.ir.values import FALSE, TRUE, ZERO, Type, Value, Variable, operator, symbol
+from kdsl.ir.values import FALSE, ZERO, Type, Value, Variable, operator, symbol
 from kdsl.lowering import memory
 from kdsl.lowering.gemm import axes, operands
 from kdsl.lowering.gemm.hopper.shared import Shared
 from kdsl.lowering.gemm.scheduler import Tile
-from kdsl.lowering.parameters import descriptor, element_type, presence
+from kdsl.lowering.parameters import element_type, part_descriptor, presence
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.hopper.model import PART_SUFFIXES, Buffer, Operand
-from kdsl.schedules.contract.model import TmaAccess
+from kdsl.schedules.contract.model import KLoop, TmaAccess
 from kdsl.semantics import expr
 from kdsl.semantics.formula import Formula, replaced
 
 
 def produce(shared: Shared) -> None:
-    scope, builder = shared.scope.inner(), shared.scope.builder
-    with shared.each_tile(scope) as (tile, steps, step), shared.each_step(scope, steps, step) as at:
-        term = ZERO if shared.body.block_loops else at
-        copied = ((each, buffer) for buffer, each in shared.gemm.buffers.items() if buffer.copies)
-        sources = [_tma_source(shared, scope, each, buffer, _start(tile, each), term, step) for each, buffer in copied]
-        if sources:
-            descriptors, coordinates, parts = (reduce(Value.__add__, each) for each in zip(*sources, strict=True))
-            builder.call("hopper.load_parts", shared.ring, step, descriptors, coordinates, parts)
-        else:
-            builder.call("hopper.wait_free", shared.ring, step)
-        for operand in shared.gemm.in_registers:
-            _prefetch_side_loads(shared, scope, operand, _start(tile, operand), term)
-        if shared.gemm.gathers:
-            for operand in (each for each in shared.gemm.buffers.values() if each.is_gathered):
-                _gather(shared, scope.inner(), operand, _start(tile, operand), term, step)
-            builder.call("hopper.commit_gathers", shared.ring, step)
+    scope = shared.scope.inner()
+    with shared.each_tile(scope) as (tile, loops, step):
+        for steps in loops:
+            with shared.each_step(scope, steps, step) as at:
+                _fill_slot(shared, scope, steps.loop, tile, ZERO if shared.body.block_loops else at, step)
+                _split_last(shared, step, at > steps.first)
+            _split_last(shared, step, steps.end > steps.first)
+
+
+def _fill_slot(shared: Shared, scope: Scope, loop: KLoop, tile: Tile, term: Value, step: Variable) -> None:
+    builder, loaded = scope.builder, shared.gemm.operands_in(loop)
+    copied = ((each, buffer) for buffer, each in shared.gemm.buffers_in(loop).items() if buffer.copies)
+    sources = [_tma_source(shared, scope, each, buffer, _start(tile, each), term, step) for each, buffer in copied]
+    if sources:
+        descriptors, coordinates, parts = (reduce(Value.__add__, each) for each in zip(*sources, strict=True))
+        builder.call("hopper.load_parts", shared.ring, step, descriptors, coordinates, parts)
+    else:
+        builder.call("hopper.wait_free", shared.ring, step)
+    for operand in loaded:
+        _prefetch_side_loads(shared, scope, operand, _start(tile, operand), term)
+    for operand in (each for each in loaded if each.is_gathered):
+        _gather(shared, scope.inner(), operand, _start(tile, operand), term, step)
+    if shared.gemm.gathers:
+        builder.call("hopper.commit_gathers", shared.ring, step)
+
+
+def _split_last(shared: Shared, step: Variable, exists: Value) -> None:
+    """For 3xTF32. It takes the step before, whose tiles have had time to arrive."""
+    builder = shared.scope.builder
+    if shared.splits_f32 is not FALSE:
+        with builder.only_if(shared.splits_f32), builder.only_if(exists):
+            builder.call("hopper.store_errors", shared.ring, step - 1, shared.second_tiles, shared.errors)
 
 
 def _prefetch_side_loads(shared: Shared, outer: Scope, operand: Operand, start: Value, term: Value) -> None:
     """Those that take new sectors at each step. A consumer loads them only as far ahead as L2's latency."""
     layout = symbol("hopper.COLUMN_LAYOUT")
     for load, group in operand.side_loads:
-        if load.subscripts[-1].axes.isdisjoint(operand.own.members):
+        if load.subscripts[-1].axes.isdisjoint((*operand.own.members, *(each.coarse for each in operand.words))):
             continue
         scope, rows = outer.inner(), axes.lanes(start, shared.block(operand), 0, layout)
-        axes.bind_axis(scope, operand.own, rows, suffix="_ahead", pins=False)
-        shared.bind_terms(scope, group, term, layout)
+        shared.bind_own(scope, operand, rows, "_ahead")
+        shared.bind_terms(scope, operand.summed, group, term, layout)
         with scope.builder.only_if(presence(load.tensor)):
             scope.builder.call("kl.prefetch", *memory.access(scope, load))
 
@@ -58,16 +73,15 @@ def _tma_source(
 ) -> tuple[Value, Value, Value]:
     """The descriptors of a buffer's parts, their coordinates, and their places in the step's slot."""
     s, sizes = shared.body.settings, shared.gemm.geometry.sizes(operand.is_left)
-    term = term if buffer.words is None else term // scope(buffer.words.run)
+    start, term = start // buffer.fields, term if buffer.words is None else term // scope(buffer.words.run)
 
     def described(copy: TmaAccess, size: Formula, suffix: str) -> Value:
-        block = (replaced(each, {s.rows if operand.is_left else s.columns: size}) for each in copy.view.block)
-        when = copy.when if buffer.copies[1:] else expr.TRUE
-        return descriptor(replace(copy.view, block=tuple(block)), when & (size > 0), suffix, TRUE)[0]
+        block = tuple(replaced(each, {s.rows if operand.is_left else s.columns: size}) for each in copy.view.block)
+        return part_descriptor(copy.view, block, size, copy.when if buffer.copies[1:] else expr.TRUE, suffix)
 
     def source(copy: TmaAccess) -> tuple[Value, Value, Value]:
         parts = [described(copy, *each) for each in zip(sizes, PART_SUFFIXES, strict=False)]
-        places = axes.coordinates(scope, copy), start, term, shared.sizes(operand), shared.transposed(buffer)
+        places = axes.coordinates(scope, copy), start, term, shared.sizes(buffer), shared.transposed(buffer)
         return parts[0], shared.of_parts(parts, operand), ops.call(Type(), "hopper.part_coordinates", *places)
 
     *others, (_, descriptors, coordinates) = map(source, buffer.copies)
@@ -84,7 +98,7 @@ def _tma_source(
 
 def _gather(shared: Shared, scope: Scope, operand: Operand, start: Value, term: Value, step: Variable) -> None:
     """Lanes past the end of the sum, or that are not live, are 0."""
-    (buffer,), summed = operand.buffers, shared.summed
+    (buffer,), summed = operand.buffers, operand.summed
     size, is_transposed = shared.block(operand), buffer.transposed is expr.TRUE
     layout = ops.constexpr(
         "hopper.vector_layout", size if is_transposed else shared.depth, element_type(buffer.element)

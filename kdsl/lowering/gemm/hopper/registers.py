@@ -34,21 +34,22 @@ class RegisterOperand:
     def value(self, step: Value, start: Value, chunk: Value, stack: Value, other: Operand) -> Value:
         """In the type of the other operand. The iteration's terms are those from `start`."""
         shared, operand, term = self._shared, self._operand, start + chunk * self._shared.depth
-        scope = self._bound(term, stack, None, axes.is_even(shared.summed, shared.body.settings.depth))
+        scope = self._bound(term, stack, None, axes.is_even(operand.summed, shared.body.settings.depth))
         for buffer in operand.buffers:
             tile = shared.first_operand(buffer, step, self._subtiles.start(stack))
             type = self._type(buffer.load, shared.depth_of(buffer))
-            loaded = ops.effect(".load", tile, type.layout, type=type)
+            read = ("hopper.load_words", tile, shared.depth) if buffer.fields > 1 else (".load", tile, type.layout)
+            loaded = ops.effect(*read, type=type)
             _define(scope, buffer.load, scope.builder.define(buffer.load.tensor.name, loaded))
         for number, (load, group) in enumerate(operand.side_loads):
             assert self.ahead is not None
             count = self._count(group)
             if group is not None:
-                shared.bind_terms(scope, group, term, self._layout(count))
+                shared.bind_terms(scope, operand.summed, group, term, self._layout(count))
             _define(
                 scope, load, self.ahead.item(chunk * self._subtiles.stacked + stack, number, self._type(load, count))
             )
-        tile = operands.load(scope, operand.factor, operand.own, shared.summed, (), FALSE)
+        tile = operands.load(scope, operand.factor, operand.own, operand.summed, (), FALSE)
         element = element_in_dot(other.factor.value)
         is_widened = element_in_dot(operand.factor.value) != element
         return ops.apply("hopper.as_halves", tile, element_type(element)) if is_widened else tile
@@ -57,7 +58,7 @@ class RegisterOperand:
         stacked, found = self._subtiles.stacked, []
         for load, group in self._operand.side_loads:
             scope = self._bound(start + at // stacked * self._shared.depth, at % stacked, group)
-            along = (group.coarse,) if group else self._shared.summed.members
+            along = (group.coarse,) if group else self._operand.summed.members
             tile = memory.load_as_stored(scope, load, (*self._operand.own.members, *along))
             absent = ops.full(tile.shape, 0, element_type(load.tensor.element), tile.type.layout)
             found.append(ops.hinted(load.tensor.name, ops.choose(presence(load.tensor), tile, absent)))
@@ -66,8 +67,8 @@ class RegisterOperand:
     def _bound(self, term: Value, stack: Value, group: LaneGroup | None, even: Value = FALSE) -> Scope:
         scope, layout = self._scope.inner(), self._layout(self._count(group))
         own = axes.lanes(self._start + self._subtiles.start(stack), _ROWS, 0, layout)
-        axes.bind_axis(scope, self._operand.own, own, FALSE, "_shared" if group else "", pins=False)
-        self._shared.bind_terms(scope, group, term, layout, even)
+        self._shared.bind_own(scope, self._operand, own, "_shared" if group else "")
+        self._shared.bind_terms(scope, self._operand.summed, group, term, layout, even)
         return scope
 
     def _count(self, group: LaneGroup | None) -> Value:

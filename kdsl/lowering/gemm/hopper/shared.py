@@ -12,7 +12,8 @@ from kdsl.lowering.gemm.scheduler import Tile, TileScheduler, is_split, split_co
 from kdsl.lowering.memory import align_rows
 from kdsl.lowering.parameters import INT, constant, element_type, flag, pointer, presence
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.contract.hopper.model import CONSUMERS, PART_SUFFIXES, Buffer, HopperGemm, Operand
+from kdsl.schedules.contract.hopper.model import CONSUMERS, PART_SUFFIXES, Buffer, HopperGemm, Operand, Sum
+from kdsl.schedules.contract.model import Axis, BlockLoop, KLoop
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.contract.wave_tail import backs_up
 from kdsl.semantics import expr, formula
@@ -26,6 +27,11 @@ class Steps(NamedTuple):
     first: Value
     end: Value
     size: Value
+    loop: KLoop
+
+    @property
+    def range(self) -> tuple[Value, Value, Value]:
+        return self.first, self.end, self.size
 
 
 def part_constants(name: str, values: Sequence[Formula]) -> tuple[Value, ...]:
@@ -37,28 +43,52 @@ class Shared:
     def __init__(self, scope: Scope, gemm: HopperGemm) -> None:
         self.scope, self.gemm, self.body = scope, gemm, gemm.contraction
         s, builder = self.body.settings, scope.builder
-        self.summed = self.body.k_loops[0].axis
-        self.depth = axes.block_of(self.summed, s.depth)
+        self.depth = axes.block_of(self.body.k_loops[-1].axis, s.depth)
         in_registers = gemm.in_registers
         self.swap = lift(not in_registers[0].is_left) if in_registers else constant("SWAP", s.swap)
         self.pingpong = flag("PINGPONG", gemm.geometry.pingpong)
         self.parts = constant("PARTS", gemm.geometry.parts)
         self.widths = part_constants("", gemm.geometry.widths)
         self.joined, self._stages = flag("JOINED", gemm.is_joined), constant("STAGES", s.stages)
-        self.tiles = {buffer: self._allocate(buffer, operand) for buffer, operand in gemm.buffers.items()}
+        self.tiles = {buffer: self._allocate(buffer, operand) for buffer, operand in gemm.allocated.items()}
         sources = not gemm.operands[0].is_gathered, gemm.gathers
         buffers, readers = reduce(Value.__add__, self.tiles.values()), ops.choose(self.pingpong, 1, CONSUMERS)
         ring = ops.effect("hopper.make_operand_ring", buffers, self._stages, *sources, readers)
         self.ring = builder.variable("ring", ring)
+        self.tiles |= {each: self._take_over(each, host) for each, host in gemm.hosts.items() if each != host}
+        self.splits_f32 = flag("SPLITS_F32", gemm.splits_f32)
+        if self.splits_f32 is not FALSE:
+            errors = ops.effect("hopper.make_error_ring", self.second_tiles)
+            self.errors = builder.define("errors", ops.choose(self.splits_f32, errors, ()))
         if gemm.tile_counter is not None:
             queue = ops.effect("hopper.make_tile_queue", INT, CONSUMERS)
             self._queue = builder.define("queue", ops.choose(presence(gemm.tile_counter), queue, ()))
 
     def _allocate(self, buffer: Buffer, operand: Operand) -> Value:
-        shape = self.sizes(operand), self.depth_of(buffer), self.transposed(buffer)
+        shape = self.sizes(buffer), self.depth_of(buffer), self.transposed(buffer)
         joined = ops.both(self.joined, ops.negated(self.is_first(operand)))
         allocated = ops.effect("hopper.allocate_parts", element_type(buffer.element), self._stages, *shape, joined)
         return self.scope.builder.define(f"{buffer.load.tensor.name}_tiles", allocated)
+
+    def _take_over(self, buffer: Buffer, host: Buffer) -> Value:
+        turned = self.transposed(buffer).ne(self.transposed(host))
+        views = ops.call(Type(), "hopper.take_over", self.tiles[host], turned)
+        return self.scope.builder.define(f"{buffer.load.tensor.name}_tiles", views)
+
+    def _allocated_for(self, is_left: bool) -> list[Buffer]:
+        return [buffer for buffer, each in self.gemm.allocated.items() if each.is_left == is_left]
+
+    @property
+    def second_tiles(self) -> Value:
+        """All that wgmma's second operands have."""
+        sides = (reduce(Value.__add__, (self.tiles[e] for e in self._allocated_for(each))) for each in (True, False))
+        return ops.choose(self.swap, *sides)
+
+    def error_in_slot(self, total: Sum, step: Value) -> Value:
+        """What tf32 loses of a sum's second operand."""
+        hosts = ((each.is_left, self.gemm.hosts[each.buffers[0]]) for each in (total.left, total.right))
+        place = ops.choose(self.swap, *(self._allocated_for(is_left).index(host) for is_left, host in hosts))
+        return ops.call(Type(), "hopper.slot", self.errors, step, place)
 
     def is_first(self, operand: Operand) -> Value:
         return ops.negated(self.swap) if operand.is_left else self.swap
@@ -73,8 +103,10 @@ class Shared:
         count = self.parts if operand is None else ops.choose(self.is_first(operand), 1, self.parts)
         return lift(tuple(values[:1])) if count is ONE else Syntax(Type(), (lift(tuple(values)), count), "{}[:{}]")
 
-    def sizes(self, operand: Operand) -> Value:
-        return ops.choose(self.is_first(operand), (self.block(operand),), self.of_parts(self.widths))
+    def sizes(self, buffer: Buffer) -> Value:
+        operand = self.gemm.buffers[buffer]
+        whole = self.block(operand) // buffer.fields
+        return ops.choose(self.is_first(operand), (whole,), self.of_parts(self.widths))
 
     def depth_of(self, buffer: Buffer) -> Value:
         return self.depth if buffer.words is None else self.depth // self.scope(buffer.words.run)
@@ -83,8 +115,8 @@ class Shared:
         return flag(f"{buffer.load.tensor.name.upper()}_TRANSPOSED", buffer.transposed)
 
     @contextmanager
-    def each_tile(self, scope: Scope, turn: Variable | None = None) -> Iterator[tuple[Tile, Steps, Variable]]:
-        """Loops over this program's tiles. Gives each, its steps, and the count of steps so far.
+    def each_tile(self, scope: Scope, turn: Variable | None = None) -> Iterator[tuple[Tile, list[Steps], Variable]]:
+        """Loops over this program's tiles. Gives each, its steps in each K loop, and the count of steps so far.
 
         A consumer has a `turn`, which counts the tiles.
         """
@@ -101,10 +133,8 @@ class Shared:
             tile = scheduler.locate(scope, at, constant("GROUP", s.group), backs_up(body), backs_left)
             if body.domain is not expr.TRUE:
                 why = "A tile with nothing to store loads no operand."
-                conditions.enter_context(
-                    builder.only_if(self._in_any_lane(scope.inner(), tile, conjuncts(body.domain)), why)
-                )
-            yield tile, self._steps(scope, tile), step
+                conditions.enter_context(builder.only_if(self._in_any_lane(scope, tile, conjuncts(body.domain)), why))
+            yield tile, [self._steps(scope, tile, *each) for each in zip(body.loops, body.k_loops, strict=True)], step
 
     @contextmanager
     def _tile_numbers(self, count: Value, step: Variable, turn: Variable | None) -> Iterator[Value]:
@@ -125,28 +155,31 @@ class Shared:
             builder.assign(tile, following)
             builder.assign(taken, taken + 1)
 
-    def _in_any_lane(self, scope: Scope, tile: Tile, conditions: Sequence[Expr]) -> Value:
-        """It looks at whole powers of two, which may be more than the tile."""
-        body, s = self.body, self.body.settings
+    def _with_lanes(self, outer: Scope, tile: Tile) -> Scope:
+        """It has whole powers of two, which may be more than the tile."""
+        body, s, scope = self.body, self.body.settings, outer.inner()
         sizes = zip((body.rows, body.columns), (s.rows, s.columns), strict=True)
         height, width = (constant(f"{e.name.upper()}_LANES", formula.next_power_of_2(size)) for e, size in sizes)
         layout = ops.constexpr("hopper.vector_layout", 16, INT)
         Tile(tile.row, tile.column, height, width, tile.split).bind(scope, body, FALSE, "_lanes", layout, pins=False)
-        return axes.in_any_lane(scope, (body.rows, body.columns), conditions)
+        return scope
 
-    def _steps(self, scope: Scope, tile: Tile) -> Steps:
+    def _in_any_lane(self, scope: Scope, tile: Tile, conditions: Sequence[Expr]) -> Value:
+        return axes.in_any_lane(self._with_lanes(scope, tile), (self.body.rows, self.body.columns), conditions)
+
+    def _steps(self, scope: Scope, tile: Tile, loop: KLoop | BlockLoop, k_loop: KLoop) -> Steps:
         """It has none if no result of the tile uses the sums."""
-        body, size = self.body, self.depth
-        if body.block_loops:
-            bounds, size = body.block_loops[0].index.children, ONE
+        if isinstance(loop, BlockLoop):
+            lo, hi, size = scope(loop.index.lo), scope(loop.index.hi), ONE
         else:
-            bounds = self.summed.members[0].children if self.summed.is_ragged else (expr.ZERO, self.summed.length)
-        lo, hi = map(scope, bounds)
-        if conditions := [each for each in conjuncts(body.loops[0].needed) if not each.is_static]:
-            hi = ops.where(self._in_any_lane(scope.inner(), tile, conditions), hi, lo)
-        first, end = split_range(scope, body, tile, "k", lo, hi, size)
-        first = self.uniform(first, "k_lo") if self.summed.is_ragged else first  # which would hide its alignment
-        return Steps(first, self.uniform(end, "k_hi"), size)
+            lo, hi = axes.narrowed_range(self._with_lanes(scope, tile), self.body, loop, *map(scope, loop.axis.bounds))
+            size = self.depth
+        if conditions := [each for each in conjuncts(loop.needed) if not each.is_static]:
+            hi = ops.where(self._in_any_lane(scope, tile, conditions), hi, lo)
+        name = k_loop.axis.name if self.body.loops[1:] else "k"
+        first, end = split_range(scope, self.body, tile, name, lo, hi, size)
+        first = self.uniform(first, f"{name}_lo") if k_loop.axis.is_ragged else first  # which would hide its alignment
+        return Steps(first, self.uniform(end, f"{name}_hi"), size, k_loop)
 
     def uniform(self, value: Value, name: str) -> Value:
         """For a number that loops or branches depend on, and that ragged ranges make depend on a load."""
@@ -157,33 +190,41 @@ class Shared:
     @contextmanager
     def each_step(self, scope: Scope, steps: Steps, step: Variable) -> Iterator[Value]:
         """Loops over a tile's steps along K. Gives each one's first term, or its block."""
-        with scope.builder.loop("k_tile", *steps, carries=[step]) as at:
+        with scope.builder.loop("k_tile", *steps.range, carries=[step]) as at:
             for loop in self.body.block_loops:
                 scope.bind(loop.index, at)
             yield at
             scope.builder.assign(step, step + 1)
 
     def bind_terms(
-        self, scope: Scope, group: LaneGroup | None, term: Value, layout: Value, even: Value = FALSE
+        self, scope: Scope, summed: Axis, group: LaneGroup | None, term: Value, layout: Value, even: Value = FALSE
     ) -> None:
         """A lane for each term of a step, or for each of some equal stretches that lie within a group's runs."""
         if group is None:
-            axes.bind_axis(
-                scope, self.summed, axes.lanes(term, self.depth, 1, layout), even, is_summed=True, pins=False
-            )
+            axes.bind_axis(scope, summed, axes.lanes(term, self.depth, 1, layout), even, is_summed=True, pins=False)
             return
         count = scope.block(group.coarse)
         starts = scope(group.base) + term + ops.lanes(count, INT, 1, 2, layout) * (self.depth // count)
         scope.bind_lanes(group.coarse, starts // axes.run_of(scope, group), scope(group.coarse.hi))
 
+    def bind_own(self, scope: Scope, operand: Operand, lanes: Value, suffix: str) -> None:
+        """Binds an operand's own axis, and for each lane the words that are packed along it."""
+        axes.bind_axis(scope, operand.own, lanes, suffix=suffix, pins=False)
+        for group in operand.words:
+            words = (scope(group.base) + scope(group.fine)) // axes.run_of(scope, group)
+            scope.bind_lanes(group.coarse, words, scope(group.coarse.hi))
+
     def wait_full(self, step: Value) -> None:
         self.scope.builder.call("hopper.wait_full", self.ring, step, not self.gemm.gathers)
 
     def first_operand(self, buffer: Buffer, step: Value, start: Value) -> Value:
-        return self.call("first_operand", step, self.tiles[buffer], start, self.transposed(buffer))
+        place = step, self.tiles[buffer], start, self.transposed(buffer)
+        if buffer.fields > 1:
+            return self.call("first_words", *place, lift(buffer.fields))
+        return self.call("first_operand", *place)
 
     def parts_in_slot(self, buffer: Buffer, step: Value) -> Value:
-        return self.call("parts_in_slot", step, self.tiles[buffer], self.sizes(self.gemm.buffers[buffer]))
+        return self.call("parts_in_slot", step, self.tiles[buffer], self.sizes(buffer))
 
     def call(self, function: str, step: Value, *arguments: Value) -> Value:
         """Of a helper that takes the ring and a step's number first."""

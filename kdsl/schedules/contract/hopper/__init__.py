@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from kdsl.analysis.operands import element_in_dot
 from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.distances import Distance
 from kdsl.schedules.contract.hopper.estimate import HopperCost
 from kdsl.schedules.contract.hopper.model import (
     HOPPER,
-    IS_DYNAMIC,
     SWIZZLE_BYTES,
     WIDTHS,
     Geometry,
@@ -19,28 +19,30 @@ from kdsl.schedules.contract.hopper.model import (
     Sum,
     TmaStore,
 )
-from kdsl.schedules.contract.hopper.operands import conditions, operands_of
+from kdsl.schedules.contract.hopper.operands import conditions, operands_of, splits_f32
 from kdsl.schedules.contract.hopper.space import SCALED_COLUMNS, HopperSpace
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.matmul import matmuls_in
-from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Dot, TmaAccess, points
+from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Dot, KLoop, TmaAccess, points
 from kdsl.schedules.contract.partition import Job
+from kdsl.schedules.contract.space import fits_a_tile
 from kdsl.schedules.contract.tma import tma_store
 from kdsl.schedules.nest.knobs import overlap_knob
-from kdsl.schedules.plan import Scratch, Variant
+from kdsl.schedules.plan import IS_DYNAMIC, Scratch, Variant
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES, Element
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Reduce, Tensor, conjuncts
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, maximum, where
 from kdsl.semantics.guards import static_part
 from kdsl.semantics.kernel import Equation
+from kdsl.semantics.primitives import SELECTIONS
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.rewriter import Rewriter
 
 __all__ = ["HopperGemm", "hopper_variant"]
 
-_MOST_SUMS = 2
+_MOST_SUMS = 4
 # So few rows only stream the other operand, which many small programs do best.
 _FEW_ROWS, _FEW_IN_A_SEGMENT = 64, 16
 # With short rows of operands, the time goes in starting if each SM has few results, or in stores that split sectors.
@@ -53,7 +55,7 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
     if job.roles is None or not _suits(portable):
         return None
     settings = replace(portable.settings, warps=Const(4), tma=gpu.tma, first_tile=ZERO, halved_tail=FALSE)
-    body = arrange(job.fusion.equations, job.roles, settings, rewriter, joins_duals=False)
+    body = arrange(job.fusion.equations, job.roles, settings, rewriter, has_ring=True)
     if (gemm := _as_hopper_gemm(with_partials(body, "partial", rewriter), rewriter)) is None:
         return None
     body, space, cost = gemm.contraction, HopperSpace(gemm), HopperCost(gemm, job.fusion)
@@ -65,11 +67,12 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         programs=_fewest_programs(body) if body.is_flat else main.programs,
         options=(("maxnreg", where(settings.resident > 1, 80, 168)),),
     )
-    applies = [equal(gpu.capability, 90), static_part(conjuncts(body.loops[0].needed))]
+    applies = [equal(gpu.capability, 90), *(static_part(conjuncts(each.needed)) for each in body.loops)]
     applies += [condition for each in gemm.sums for condition in conditions(body, each)]
     applies += [body.k_loops[0].axis.length <= SWIZZLE_BYTES for _ in body.block_loops]
     applies += [points(body.owner) <= _MOST_SEGMENTS] if body.owner else []
     applies += [equal(step % e.run, 0) for e in body.lane_groups if e.whole for step in e.steps]
+    applies += [fits_a_tile(body.columns.length)] if body.has_whole_rows else []
     counters = [Scratch(gemm.tile_counter, zeroed=True)] if gemm.tile_counter else []
     return Variant(
         "hopper",
@@ -101,35 +104,50 @@ def _fewest_programs(body: Contraction) -> Formula:
 
 
 def _suits(body: Contraction) -> bool:
-    """Whether it has one K loop, whose terms need no second look."""
-    if len(body.loops) > 1 or len(body.k_loops) > 1 or len(body.totals) > _MOST_SUMS or body.has_whole_rows:
+    """Block scales and terms that may be summed again each need a GEMM of one K loop."""
+    is_one_loop = len(body.loops) == len(body.k_loops) == 1
+    if len(body.totals) > _MOST_SUMS or (not is_one_loop and (body.block_loops or body.may_redo_sums)):
         return False
-    (loop,) = body.loops
-    has_ragged_blocks = isinstance(loop, BlockLoop) and not loop.index.is_rectangular
-    has_bounds = any(each.starts or each.ends for each in body.k_loops)
-    return not (has_ragged_blocks or has_bounds or body.may_redo_sums)
+    if any(not each.index.is_rectangular or body.may_redo_sums for each in body.block_loops):
+        return False
+    has_distances = any(isinstance(dot.matmuls[0], Distance) for dot in body.dots)
+    selects = any(each.kind in SELECTIONS for each in body.row_reductions)
+    return not has_distances and not selects and len({each.axis for each in body.k_loops}) == len(body.k_loops)
 
 
 def _as_hopper_gemm(body: Contraction, rewriter: Rewriter) -> HopperGemm | None:
-    sums, prover = [], rewriter.prover
-    for total in body.totals:
-        term = _term(body, total)
-        dots = [dot for dot in body.dots if dot.matmuls[0] in matmuls_in(term)]
-        if len(dots) != 1 or (operands := operands_of(body, dots[0], prover)) is None:
-            return None
-        sums.append(Sum(total, dots[0], *operands, term))
-    (*_, promotes), *others = {(e.left.in_registers, e.right.in_registers, _promotes(body, e.dot)) for e in sums}
-    if others:  # the sums share one loop
+    found = [_as_sum(body, loop, total, rewriter.prover) for loop in body.loops for total in loop.totals]
+    if len(sums := tuple(filter(None, found))) < len(found) or not _share_a_pipeline(sums):
+        return None
+    if body.has_whole_rows and any(each.right.in_registers for each in sums):  # a row would span the consumers
+        return None
+    (promotes, splits), *others = {(_promotes(body, each.dot), splits_f32(each.dot)) for each in sums}
+    if others:
         return None
     pingpong = FALSE if body.block_loops else equal(config.pingpong, "yes")
     geometry = Geometry(body.settings, pingpong, WIDTHS[:2] if promotes is TRUE else WIDTHS)
-    stores = tuple(_stores(each, body, geometry, prover) for each in body.equations)
+    stores = tuple(_stores(each, body, geometry, rewriter.prover) for each in body.equations)
     promotes = promotes if promotes in (TRUE, FALSE) else HOPPER.promotes > 0
-    return HopperGemm(body, geometry, tuple(sums), stores, promotes, _tile_counter(body, rewriter))
+    return HopperGemm(body, geometry, sums, stores, promotes, splits, _tile_counter(body, rewriter))
+
+
+def _as_sum(body: Contraction, loop: KLoop | BlockLoop, total: Reduce, prover: Prover) -> Sum | None:
+    term, k_loop = _term(body, total), loop.k_loops[0] if isinstance(loop, BlockLoop) else loop
+    dots = [dot for dot in k_loop.dots if dot.matmuls[0] in matmuls_in(term)]
+    operands = operands_of(body, k_loop, dots[0], prover) if len(dots) == 1 else None
+    return operands and Sum(total, k_loop, dots[0], *operands, term)
+
+
+def _share_a_pipeline(sums: tuple[Sum, ...]) -> bool:
+    """Operands in registers are all on one side, and in all of a loop's sums. Each loop uses TMA, or none does."""
+    sides = {(each.loop.axis, each.left.in_registers, each.right.in_registers) for each in sums}
+    axes, lefts, rights = zip(*sides, strict=True)
+    copied = {each.loop.axis for each in sums if not (each.left.is_gathered and each.right.is_gathered)}
+    return len(set(axes)) == len(sides) and not (any(lefts) and any(rights)) and copied in (set(), set(axes))
 
 
 def _tile_counter(body: Contraction, rewriter: Rewriter) -> Tensor | None:
-    if not body.rows.is_ragged and not body.k_loops[0].axis.is_ragged:
+    if not body.rows.is_ragged and not any(e.axis.is_ragged or e.starts or e.ends for e in body.k_loops):
         return None
     return Tensor(rewriter.fresh_name("tile_counter"), Element.fixed("i32"), (ONE,), "scratch", condition=IS_DYNAMIC)
 

@@ -8,7 +8,7 @@ from kdsl.cost.model import Estimate, fitted, overlapped, rate
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.estimate import GemmCost, lane_cycles, wgmma_width
 from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, WGMMA_ROWS, HopperGemm, Operand
-from kdsl.schedules.contract.model import TUNED
+from kdsl.schedules.contract.model import TUNED, KLoop
 from kdsl.schedules.contract.packing import has_bit_fields
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Fusion
@@ -17,6 +17,7 @@ from kdsl.semantics.expr import ONE, ZERO
 from kdsl.semantics.formula import Formula, config, gpu, maximum, minimum, type_bytes, where
 
 _WAITS_WITH_SCALES = 0.8  # for each step at least, since a second step in an iteration does not hide their loads
+_SPLIT_INSTRUCTIONS = 5  # for each sum in a step of 3xTF32, with its share of splitting the operands
 
 
 class HopperCost(GemmCost):
@@ -25,7 +26,7 @@ class HopperCost(GemmCost):
         self._gemm = gemm
 
     def terms(self) -> dict[Formula, Formula]:
-        s, e, (loop,) = self._body.settings, self._e, self._body.k_loops
+        s, e, work = self._body.settings, self._e, self._work
         padding = where(s.swap | self._gemm.geometry.pingpong, 0.5, 0.3)  # a consumer with no rows does nothing
         # The card's clock falls with the power that it draws, so loads cost time even where they are hidden.
         busy = fitted.gemm_hopper_steps * e.multiplying + fitted.gemm_hopper_load_power * e.loading
@@ -38,14 +39,14 @@ class HopperCost(GemmCost):
         unhidden = (2 * between + (e.turns - 1) * maximum(between - steps / 2, 0)) / e.turns
         exposed = where(self._gemm.geometry.pingpong, unhidden, between)
         return {
-            e.tiles: self._work.tiles(padding),
+            e.tiles: work.tiles(padding),
             e.turns: build.op("ceil", e.tiles * s.split / gpu.sms),
             e.occupancy: minimum(e.turns, s.resident),
-            e.steps: self._work.over_steps(lambda _: ONE),
-            e.multiplying: e.steps * self._wgmmas() * build.total(lane_cycles(dot, loop) for dot in loop.dots),
+            e.steps: work.over_steps(lambda _: ONE),
+            e.multiplying: work.over_steps(self._multiplying),
             e.narrow: ZERO,
-            e.loading: e.steps * (self._copying() + build.total(map(self._gathering, self._gemm.operands))),
-            e.computing: e.steps * build.total(map(self._unpacking, self._gemm.in_registers)) + self._adding(),
+            e.loading: work.over_steps(self._loading),
+            e.computing: work.over_steps(self._unpacking) + self._adding(),
             e.fetching: e.steps * fitted.gemm_hopper_latency_cycles / (e.occupancy * (s.stages - 1)),
             e.tile: steps + exposed,
         }
@@ -70,25 +71,33 @@ class HopperCost(GemmCost):
         """The SMs that work at once."""
         return minimum(self._e.tiles * self._body.settings.split, gpu.sms)
 
+    def _multiplying(self, loop: KLoop) -> Formula:
+        return self._wgmmas() * build.total(lane_cycles(dot, loop) for dot in loop.dots)
+
     def _wgmmas(self) -> Formula:
         """The lanes of a tile that they cost as much as."""
         g = self._gemm.geometry
         reading = build.total(where(each > 0, wgmma_width(each), 0) for each in g.widths)
         return g.first * where(self._gemm.is_joined, wgmma_width(g.second), reading)
 
-    def _copying(self) -> Formula:
+    def _loading(self, loop: KLoop) -> Formula:
         """For one step. TMA is slow at short rows of words, and at zeroing the rows that a tile lacks."""
-        body, s = self._body, self._body.settings
+        body, s, buffers = self._body, self._body.settings, self._gemm.buffers_in(loop)
         lacking = maximum(s.rows - footprint.likely_points(body.rows, body), 0) * (not body.rows.is_ragged)
-        words = build.total(s.rows if each.is_left else s.columns for e, each in self._gemm.buffers.items() if e.words)
+        words = build.total(s.rows if each.is_left else s.columns for e, each in buffers.items() if e.words)
         slow = fitted.gemm_hopper_word_row * words + fitted.gemm_hopper_zero_fill * lacking * s.depth * TUNED.bytes
-        return slow + fitted.gemm_hopper_load * TUNED.stage_bytes * self._sharing() * rate.clock / rate.l2
+        slow += build.total(map(self._gathering, self._gemm.operands_in(loop)))
+        moved = build.total(map(self._gemm.tile_bytes, buffers))
+        return slow + fitted.gemm_hopper_load * moved * self._sharing() * rate.clock / rate.l2
 
     def _gathering(self, operand: Operand) -> Formula:
         return fitted.gemm_hopper_gather * self._elements(operand) * TUNED.bytes * operand.is_gathered
 
-    def _unpacking(self, operand: Operand) -> Formula:
-        factor, summed = operand.factor, self._body.k_loops[0].axis
+    def _unpacking(self, loop: KLoop) -> Formula:
+        return build.total(self._working_out(each) for each in self._gemm.operands_in(loop) if each.in_registers)
+
+    def _working_out(self, operand: Operand) -> Formula:
+        factor, summed = operand.factor, operand.summed
         arithmetic = 0 if has_bit_fields(factor.value) else self._work.instructions([factor.value], operand.own, summed)
         return self._elements(operand) * (fitted.gemm_hopper_unpack + arithmetic) / rate.lanes
 
@@ -102,7 +111,8 @@ class HopperCost(GemmCost):
         each = self._e.steps * len(body.totals) * s.rows * s.columns
         if body.block_loops:
             return fitted.gemm_hopper_rescales * maximum(self._rescaling(), each) / rate.lanes
-        return where(self._gemm.promotes, fitted.gemm_hopper_promotes * each / rate.lanes, 0)
+        instructions = where(self._gemm.splits_f32, _SPLIT_INSTRUCTIONS, fitted.gemm_hopper_promotes)
+        return where(self._gemm.adds_steps, instructions * each / rate.lanes, 0)
 
     def _turn(self) -> Formula:
         """What one consumer spends on a tile's steps. Where it has work of its own, it waits for each wgmma."""
@@ -110,6 +120,7 @@ class HopperCost(GemmCost):
         products = where(HOPPER.is_eager, 1, g.stacked * g.parts)
         waits = where(gemm.promotes, products, int(bool(gemm.in_registers))) / config.unroll
         waits = maximum(waits, _WAITS_WITH_SCALES) if self._body.block_loops else waits
+        waits = where(gemm.splits_f32, 2 * len(self._body.totals), waits)
         stalls = e.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * waits)
-        has_own_work = gemm.promotes | bool(gemm.in_registers)
+        has_own_work = gemm.adds_steps | bool(gemm.in_registers)
         return where(has_own_work, (e.multiplying + e.computing) / where(g.pingpong, 1, CONSUMERS), 0) + stalls

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
-from kdsl.schedules.contract.model import TUNED, Axis, Contraction, Dot, Factor, Settings, TmaAccess, spans
+from kdsl.schedules.contract.model import TUNED, Axis, Contraction, Dot, Factor, KLoop, Settings, TmaAccess, spans
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import FALSE, TRUE, Expr, Load, Reduce, Tensor, reduces
-from kdsl.semantics.formula import Formula, Terms, config, equal, gpu, minimum, where
+from kdsl.semantics.formula import Formula, Terms, equal, gpu, minimum, type_bytes, where
 
 WGMMA_ROWS, CONSUMERS = 64, 2
 SWIZZLE_BYTES = 128  # of a row in shared memory
@@ -16,7 +17,6 @@ STAGING_BUFFERS = 2  # through which a result's parts are stored in turn
 HOPPER = Terms("hopper")
 PART_SUFFIXES = ("", "_rest", "_rest_2", "_rest_3")  # of their descriptors and constants
 WIDTHS = (HOPPER.main, HOPPER.rest, HOPPER.rest_2, HOPPER.rest_3)
-IS_DYNAMIC = equal(config.grid, "dynamic")
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class Buffer:
     transposed: Formula  # whether its own axis is the contiguous one
     live: Expr = TRUE  # where this fails, a gather leaves 0
     words: LaneGroup | None = None  # if an element holds several terms
+    fields: int = 1  # the lanes along its own axis that an element holds
 
     def depth(self, terms: Formula) -> Formula:
         return terms if self.words is None else terms // self.words.run
@@ -90,9 +91,11 @@ class Buffer:
 class Operand:
     factor: Factor
     own: Axis
+    summed: Axis
     is_left: bool
     buffers: tuple[Buffer, ...]
     in_registers: bool = False  # it is worked out from its buffers, and must be wgmma's first operand
+    words: tuple[LaneGroup, ...] = ()  # those that are packed along its own axis
     # What else that takes at each step, such as scales, each with the lanes that share an element.
     side_loads: tuple[tuple[Load, LaneGroup | None], ...] = ()
 
@@ -104,6 +107,7 @@ class Operand:
 @dataclass(frozen=True)
 class Sum:
     total: Reduce
+    loop: KLoop
     dot: Dot
     left: Operand
     right: Operand
@@ -120,6 +124,7 @@ class HopperGemm:
     sums: tuple[Sum, ...]
     stores: tuple[TmaStore | None, ...]  # for each equation
     promotes: Formula  # whether each step's sum is added outside the tensor cores
+    splits_f32: Formula  # whether each product takes three of tf32
     tile_counter: Tensor | None  # from which programs may take their tiles, if some take longer than others
 
     @property
@@ -133,6 +138,36 @@ class HopperGemm:
         """In the ring's order, each with an operand that takes it."""
         return {buffer: operand for operand in self.operands for buffer in operand.buffers}
 
+    def sums_in(self, loop: KLoop) -> list[Sum]:
+        return [each for each in self.sums if each.loop is loop]
+
+    def operands_in(self, loop: KLoop) -> list[Operand]:
+        return [each for each in self.operands if each.summed == loop.axis]
+
+    def buffers_in(self, loop: KLoop) -> dict[Buffer, Operand]:
+        return {buffer: each for buffer, each in self.buffers.items() if each.summed == loop.axis}
+
+    @cached_property
+    def hosts(self) -> dict[Buffer, Buffer]:
+        """For each buffer, the one whose shared memory it has. A K loop takes over those of the loops before it."""
+        found: dict[Buffer, Buffer] = {}
+        kinds = {e: (operand.is_left, e.element, e.words, e.fields) for e, operand in self.buffers.items()}
+        for loop in self.contraction.k_loops:
+            free = list(dict.fromkeys(found.values()))
+            for buffer in self.buffers_in(loop):
+                found[buffer] = next((each for each in free if kinds[each] == kinds[buffer]), buffer)
+                free = [each for each in free if each is not found[buffer]]
+        return found
+
+    @property
+    def allocated(self) -> dict[Buffer, Operand]:
+        return {buffer: operand for buffer, operand in self.buffers.items() if self.hosts[buffer] == buffer}
+
+    def tile_bytes(self, buffer: Buffer) -> Formula:
+        s = self.contraction.settings
+        lanes = s.rows if self.buffers[buffer].is_left else s.columns
+        return lanes // buffer.fields * buffer.depth(s.depth) * type_bytes(buffer.element)
+
     @property
     def gathers(self) -> bool:
         return any(each.is_gathered for each in self.operands)
@@ -142,12 +177,17 @@ class HopperGemm:
         return [each for each in self.operands if each.in_registers]
 
     @property
+    def adds_steps(self) -> Formula:
+        """Whether a consumer waits for each step's product, and adds it to the sum itself."""
+        return self.promotes | self.splits_f32
+
+    @property
     def may_join(self) -> Formula:
         """Whether one wgmma can take all the parts. Their rows must follow each other, each as wide as the swizzle."""
         s, g = self.contraction.settings, self.geometry
         lies_across = (~g.is_first(operand.is_left) & buffer.transposed for buffer, operand in self.buffers.items())
         has_whole_rows = equal(s.depth * TUNED.bytes, SWIZZLE_BYTES) & ~build.any_of(lies_across)
-        return gpu.joins_tiles & ~self.promotes & (g.parts > 1) & has_whole_rows
+        return gpu.joins_tiles & ~self.adds_steps & (g.parts > 1) & has_whole_rows
 
     @property
     def is_joined(self) -> Formula:
@@ -155,9 +195,9 @@ class HopperGemm:
 
     @property
     def consumer_registers(self) -> Formula:
-        """The producer has the rest of the program's, and needs more if it has pointers."""
-        paired, alone = (96, 216) if self.gathers else (104, 232)
-        return where(self.contraction.settings.resident > 1, paired, alone)
+        """The producer has the rest of the program's, and needs more if it has pointers or tiles."""
+        is_busy = self.splits_f32 | self.gathers
+        return where(self.contraction.settings.resident > 1, where(is_busy, 96, 104), where(is_busy, 216, 232))
 
     @property
     def vector_loads(self) -> list[tuple[Load, Axis]]:

@@ -2,36 +2,38 @@
 
 from collections.abc import Iterator
 
+from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.analysis.operands import element_in_dot, stored_choices, when_i8
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.coalescing import operand_loads
 from kdsl.schedules.contract.hopper.model import Buffer, Operand, Sum
-from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, spans
+from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, KLoop, spans
 from kdsl.schedules.contract.packing import BitFields, LaneGroup, Repeat, is_look_up
 from kdsl.schedules.contract.space import fits_i32
-from kdsl.schedules.contract.tma import tma_load
+from kdsl.schedules.contract.tma import Tile, tma_load
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES
-from kdsl.semantics.expr import TRUE, Const, Expr, Index, Load, loads_in, walk
-from kdsl.semantics.formula import Formula, equal, gpu, type_name
+from kdsl.semantics.expr import TRUE, Const, Expr, Index, Load, loads_in
+from kdsl.semantics.formula import Formula, equal, gpu, type_name, where
 from kdsl.semantics.graph import descend
 from kdsl.semantics.prover import Prover
 
 _HALVES = frozenset(TYPE_CLASSES["half"])
-_WGMMA_TYPES = _HALVES | {"i8", *TYPE_CLASSES["fp8"]}
+_WGMMA_TYPES = _HALVES | {"i8", "f32", *TYPE_CLASSES["fp8"]}
+_THREADS_DOWN = 8  # each takes every eighth row of wgmma's first operand
 
 
-def operands_of(body: Contraction, dot: Dot, prover: Prover) -> tuple[Operand, Operand] | None:
+def operands_of(body: Contraction, loop: KLoop, dot: Dot, prover: Prover) -> tuple[Operand, Operand] | None:
     """The left and the right. One that is computed or widened goes through registers, beside one of 16 bits."""
     sides = (dot.left, body.rows, True), (dot.right, dot.columns, False)
     computed = _needs_registers(dot.left, dot.right), _needs_registers(dot.right, dot.left)
     found = []
     for (factor, own, is_left), in_registers in zip(sides, computed, strict=True):
-        types = _HALVES if any(computed) else _WGMMA_TYPES | ({"f32"} if dot.is_tf32 else set())
+        types = _HALVES if any(computed) else _WGMMA_TYPES
         if in_registers:
-            found.append(_from_registers(factor, own, is_left, body, dot, prover))
+            found.append(_from_registers(factor, own, is_left, body, loop, dot, prover))
         elif not types.isdisjoint(element_in_dot(factor.value).choices):
-            found.append(_from_shared_memory(factor, own, is_left, body.k_loops[0].axis))
+            found.append(_from_shared_memory(factor, own, is_left, loop.axis))
     left, right, *_ = *found, None, None
     return (left, right) if left and right and not all(computed) else None
 
@@ -48,34 +50,30 @@ def _from_shared_memory(factor: Factor, own: Axis, is_left: bool, summed: Axis) 
     copies = tuple(copy for _, copy in factor.copies)
     if copies:
         buffer = Buffer(loads[0], element_in_dot(factor.value), copies, factor.transposed)
-        return Operand(factor, own, is_left, (buffer,))
+        return Operand(factor, own, summed, is_left, (buffer,))
     along = loads[0].subscripts[-1].axes
     buffer = Buffer(loads[0], element_in_dot(factor.value), (), Const(summed.members[-1] not in along), factor.live)
     # A gather's mask must be the same for a whole vector.
-    return Operand(factor, own, is_left, (buffer,)) if along.isdisjoint(factor.live.axes) else None
+    return Operand(factor, own, summed, is_left, (buffer,)) if along.isdisjoint(factor.live.axes) else None
 
 
 def _from_registers(
-    factor: Factor, own: Axis, is_left: bool, body: Contraction, dot: Dot, prover: Prover
+    factor: Factor, own: Axis, is_left: bool, body: Contraction, loop: KLoop, dot: Dot, prover: Prover
 ) -> Operand | None:
     """TMA must be able to load whatever has an element for each lane, or a word for each few."""
-    (loop,), s = body.k_loops, body.settings
-    choices = element_in_dot(factor.value).choices
-    if factor.live is not TRUE or factor.kept is not TRUE or body.block_loops or choices == ("f32",):
+    if factor.live is not TRUE or body.block_loops or element_in_dot(factor.value).choices == ("f32",):
         return None
     groups = {group.coarse: group for group in dot.lane_groups}
+    tile = body.settings.rows if is_left else body.settings.columns
     buffers, side_loads = list[Buffer](), list[tuple[Load, LaneGroup | None]]()
     for node in descend([factor.value], lambda each: () if isinstance(each, Load | Repeat) else each.children):
-        if isinstance(node, Repeat) and not _suits_registers(node, loop.axis):
+        if isinstance(node, Repeat | LookupTable) and not _suits_registers(node, own, loop.axis):
             return None
-        if isinstance(node, BitFields) or (isinstance(node, Load) and spans(node, own, loop.axis)):
-            load, words = (node.value, groups[node.coarse]) if isinstance(node, BitFields) else (node, None)
-            along = (Axis((words.coarse,)), loop.tile // words.run) if words else (loop.axis, loop.tile)
-            tile = own, s.rows if is_left else s.columns
-            if not isinstance(load, Load) or not (copy := tma_load(load, tile, along, None, gpu.tma, prover)):
+        if isinstance(node, BitFields | Load) and spans(node, own, loop.axis):
+            if (buffer := _buffer_of(node, (own, tile), loop, groups, prover)) is None:
                 return None
-            buffers.append(Buffer(load, load.tensor.element, (copy,), copy.transposed, words=words))
-        elif isinstance(node, Repeat):
+            buffers.append(buffer)
+        elif isinstance(node, Repeat) and spans(node, loop.axis):
             side_loads += [(load, groups[node.coarse]) for load in _outermost_loads(node.value)]
         elif isinstance(node, Load) and spans(node, loop.axis):
             side_loads.append((node, None))
@@ -83,14 +81,44 @@ def _from_registers(
     is_plain = not any(each.tensor.splits or is_look_up(each) for each in loads) and len({*loads}) == len(loads)
     if not buffers or not is_plain or any(each.load.tensor.optional for each in buffers):
         return None
-    return Operand(factor, own, is_left, tuple(buffers), True, tuple(side_loads))
+    words = tuple(group for group in dot.lane_groups if group.fine in own.members)
+    return Operand(factor, own, loop.axis, is_left, tuple(buffers), True, words, tuple(side_loads))
 
 
-def _suits_registers(node: Repeat, summed: Axis) -> bool:
+def _buffer_of(
+    node: BitFields | Load, own: Tile, loop: KLoop, groups: dict[Index, LaneGroup], prover: Prover
+) -> Buffer | None:
+    summed, words, fields = (loop.axis, loop.tile), None, 1
+    if isinstance(node, BitFields) and node.fine in own[0].members:
+        fields = len(node.shifts)
+        own = Axis((node.coarse,)), own[1] // fields
+    elif isinstance(node, BitFields):
+        words = groups[node.coarse]
+        summed = Axis((words.coarse,)), loop.tile // words.run
+    load = node.value if isinstance(node, BitFields) else node
+    if not isinstance(load, Load) or not (copy := tma_load(load, own, summed, None, gpu.tma, prover)):
+        return None
+    return Buffer(load, load.tensor.element, (copy,), copy.transposed, words=words, fields=fields)
+
+
+def _suits_registers(node: Repeat | LookupTable, own: Axis, summed: Axis) -> bool:
     """A thread unpacks just its own pairs of terms. What a run shares may have no lanes but those of its loads."""
-    if node.fine not in summed.members or (isinstance(node, BitFields) and node.pair_step is None):
+    if isinstance(node, LookupTable):
+        return isinstance(node.code, BitFields) and node.code.fine in summed.members
+    if node.fine not in summed.members:
+        return _is_one_field_a_thread(node, own)
+    if isinstance(node, BitFields) and node.pair_step is None:
         return False
-    return not any(isinstance(each, Index | Repeat) for each in walk(node.value, skipping=loads_in(node.value)))
+    inside = descend([node.value], lambda each: () if isinstance(each, Load | Repeat) else each.children)
+    return all(_is_one_field_a_thread(each, own) for each in inside if isinstance(each, Index | Repeat))
+
+
+def _is_one_field_a_thread(node: Expr, own: Axis) -> bool:
+    """Whether it is a word along the operand's own axis, of which a thread always takes the same bits of one half."""
+    if not isinstance(node, BitFields) or node.fine not in own.members or not isinstance(node.value, Load):
+        return False
+    is_within_halves = all(each % 16 + node.bits <= 16 and each < 32 for each in node.shifts)
+    return is_within_halves and node.inner == 1 and len(node.shifts) <= _THREADS_DOWN
 
 
 def _outermost_loads(root: Expr) -> list[Load]:
@@ -104,9 +132,15 @@ def scales_of(total: Sum, index: Index) -> list[Load]:
     return [each for each in _outermost_loads(total.term) if index in each.axes and each not in inside]
 
 
+def splits_f32(dot: Dot) -> Formula:
+    may_be_f32 = all("f32" in element_in_dot(each.value).choices for each in (dot.left, dot.right))
+    return equal(footprint.widest_operand(dot), 4) & (may_be_f32 and not dot.is_tf32)
+
+
 def conditions(body: Contraction, total: Sum) -> Iterator[Formula]:
-    """wgmma takes two operands of fp8, i8 or tf32 that are contiguous along K, or two of one 16-bit type."""
+    """wgmma takes two operands of fp8, i8 or f32 that are contiguous along K, or two of one 16-bit type."""
     dot, operands = total.dot, (total.left, total.right)
+    yield equal(footprint.widest_operand(dot), footprint.widest_operand(*body.dots))
     size, values = footprint.widest_operand(dot), [each.factor.value for each in operands]
     names = [type_name(element_in_dot(each)) for each in values]
     is_fp8 = equal(size, 1) & ~build.any_of(map(when_i8, values))
@@ -114,13 +148,15 @@ def conditions(body: Contraction, total: Sum) -> Iterator[Formula]:
     if any(each.in_registers for each in operands):
         yield is_half | (equal(size, 2) & build.any_of(equal(footprint.operand_bytes(e.factor), 1) for e in operands))
     else:
-        is_tf32 = equal(size, 4) & equal(*names) & dot.is_tf32
-        yield is_fp8 if body.block_loops else is_fp8 | is_half | is_tf32 | (dot.is_integer & fits_i32(dot))
+        is_f32 = equal(size, 4) & equal(*names)
+        yield is_fp8 if body.block_loops else is_fp8 | is_half | is_f32 | (dot.is_integer & fits_i32(dot))
+        # The first operand of 3xTF32 goes through registers, and so may lie either way.
+        across = [each.buffers[0].transposed for each in operands]
+        yield is_half | where(splits_f32(dot), ~build.all_of(across), ~build.any_of(across))
     for operand in operands:
         for buffer in operand.buffers:
-            yield TRUE if operand.in_registers else is_half | ~buffer.transposed
             yield build.any_of(each.when for each in buffer.copies) if buffer.copies else TRUE
         if operand.is_gathered:
-            accesses = operand_loads(body, body.k_loops[0], dot, operand.factor)
+            accesses = operand_loads(body, total.loop, dot, operand.factor)
             is_transposed = operand.buffers[0].transposed is TRUE
             yield from (each.has_vectors_along(each.first if is_transposed else each.second) for each in accesses)

@@ -22,6 +22,7 @@ from kdsl.semantics.formula import (
     equal,
     fit,
     gpu,
+    largest,
     maximum,
     minimum,
     next_power_of_2,
@@ -35,6 +36,7 @@ _TILES = (8, *range(16, 257, 16))
 _PROMOTED_TERMS = 128
 _MOST_FILLED_WAVES = 3  # after more, the last one is too small a part to be worth a compile
 _DRIFTING_STEPS = 32  # in a tile; with fewer, a counter costs more than it saves
+_REDONE_WIDTH = 64  # of a piece that has registers to be summed again, term by term
 _TILE_REGISTERS = 192  # of a consumer's thread, which leave enough for addresses
 _SPARE_BYTES = 3072  # of shared memory, for barriers and layout conversions
 _REDUCING_BYTES = 4096  # likewise, for reductions across warps
@@ -48,6 +50,8 @@ class HopperSpace:
         self._gemm, self._body = gemm, gemm.contraction
         # An operand in registers must be wgmma's first.
         self._swaps = tuple("no" if each.is_left else "yes" for each in gemm.in_registers[:1])
+        self._swaps = ("no",) if self._body.has_whole_rows else self._swaps
+        self._totals = len(self._body.totals)
         self._variables = gemm.contraction.settings, gemm.geometry
 
     def terms(self) -> dict[Formula, Formula]:
@@ -60,7 +64,7 @@ class HopperSpace:
             t.resident: where(equal(config.grid, "paired"), 2, 1),
             t.height: footprint.likely_points(body.rows, body),
             t.width: body.columns.length,
-            t.length: footprint.likely_points(body.k_loops[0].axis, body),
+            t.length: largest(footprint.likely_points(loop.axis, body) for loop in body.k_loops),
             t.batches: build.product(map(points, body.batch)),
             t.bytes: footprint.widest_operand(*body.dots),
             t.tiles: footprint.tile_count(body, s.rows, s.columns),
@@ -114,16 +118,15 @@ class HopperSpace:
         # A row of a tile in shared memory has at least 32 bytes.
         stored = where(s.swap, WGMMA_ROWS, minimum(g.narrowest, g.main // s.pieces))
         rows = (
-            where(buffer.transposed, where(g.is_first(each.is_left), g.first, g.narrowest), buffer.depth(s.depth))
-            * type_bytes(buffer.element)
-            for each in gemm.operands
-            for buffer in each.buffers
+            where(e.transposed, where(g.is_first(each.is_left), g.first, g.narrowest) // e.fields, e.depth(s.depth))
+            * type_bytes(e.element)
+            for e, each in gemm.buffers.items()
         )
         is_in_a_block = (g.second < SCALED_COLUMNS) & equal(g.parts, 1)
         return [
             s.stages * t.stage_bytes + t.result_bytes <= HOPPER.room,
             _suits_first(g.first) | (g.pingpong & equal(g.first, 64)),
-            equal(config.pingpong, "no") | ~gemm.promotes,
+            equal(config.pingpong, "no") | ~gemm.adds_steps,
             s.stages > config.unroll,
             gemm.is_joined | equal(build.total(g.widths[:2]), g.second),
             equal(s.resident, 1) | (g.main <= 64),  # no instruction may need more registers than a program starts with
@@ -136,8 +139,20 @@ class HopperSpace:
             *(stored * type_bytes(each[0].view.tensor.element) >= 32 for each in gemm.stores if each),
             *(equal(rest, 0) for rest in gathered),
             equal(g.parts, 1) if body.tile_reductions else TRUE,
+            equal(g.parts * s.pieces, 1) & (s.columns >= t.width) if body.has_whole_rows else TRUE,
+            g.main // s.pieces <= _REDONE_WIDTH if body.may_redo_sums else TRUE,
+            ~gemm.splits_f32 | self._suits_3xtf32(),
             s.swap | equal(g.second % SCALED_COLUMNS, 0) | is_in_a_block if body.block_loops else TRUE,
         ]
+
+    def _suits_3xtf32(self) -> Formula:
+        """A consumer has one subtile and takes one step at a time. wgmma cannot transpose its second operand."""
+        s, g = self._variables
+        is_single = equal(g.stacked * g.parts * config.unroll * s.resident, 1) & equal(s.depth * 4, SWIZZLE_BYTES)
+        return is_single & (s.stages > 2) & ~where(s.swap, self._lies_across(True), self._lies_across(False))
+
+    def _lies_across(self, is_left: bool) -> Formula:
+        return build.any_of(e.transposed for e, each in self._gemm.buffers.items() if each.is_left == is_left)
 
     def sensible(self) -> list[Formula]:
         (s, g), t = self._variables, TUNED
@@ -167,11 +182,13 @@ class HopperSpace:
         return [*powers, *(where(height > 256, *pair) for pair in zip(many, few, strict=True))]
 
     def _columns(self) -> list[Formula]:
-        """Narrow tiles are for rescaled products, whose rows would each need a register as the second operand."""
+        """Narrow tiles are for many sums, or rescaled ones whose rows would each take a register if swapped."""
         rows, t = self._body.settings.rows, TUNED
+        if self._body.has_whole_rows:
+            return [maximum(fit(t.width, _TILES[-1]), 16)]
         is_tall = (rows > 128) | ((rows > 64) & (rows < 128) & (t.height > 256))
         widest = minimum(where(is_tall, 128, 256), _covering(t.width))
-        narrow = (where(self._gemm.promotes, each, 128) for each in (64, 32))
+        narrow = (where(self._gemm.adds_steps | (self._totals > 2), each, 128) for each in (64, 32))
         filling = (_covering(maximum(each, 128)) for each in _filling(t.width, cdiv(t.height, rows)))
         widths = (minimum(each, widest) for each in (*map(Const, (128, 256, 192)), *filling, *narrow))
         return [where(self._is_swapped(), maximum(next_power_of_2(each), 128), each) for each in widths]
@@ -179,12 +196,14 @@ class HopperSpace:
     def _plays_pingpong(self) -> Formula:
         """Where one consumer can hold a large tile, and keep the tensor cores busy alone."""
         gemm, (_, g) = self._gemm, self._variables
-        is_plain = ~gemm.promotes & (len(gemm.sums) == 1 and not gemm.in_registers and not gemm.gathers)
+        is_plain = ~gemm.adds_steps & (self._totals == 1 and not gemm.in_registers and not gemm.gathers)
         has_room = (g.second >= 128) & (g.second <= self._most_sums()) & equal(g.second % 64, 0)
         return equal(g.first, 64) | (is_plain & equal(g.first, 128) & has_room)
 
     def _is_swapped(self) -> Formula:
-        return Const(self._swaps == ("yes",)) if self._swaps else ~_suits_first(self._body.settings.rows)
+        if self._swaps:
+            return Const(self._swaps == ("yes",))
+        return ~_suits_first(self._body.settings.rows) | (self._gemm.splits_f32 & self._lies_across(False))
 
     def _depth(self) -> Formula:
         """A small tile takes more terms at a time, so that a step has enough work to hide its barriers.
@@ -192,11 +211,11 @@ class HopperSpace:
         So do packed words, of which TMA would otherwise move short rows. Lanes past the sum's end cost them a select.
         """
         gemm, (_, g), t = self._gemm, self._variables, TUNED
-        lanes = len(gemm.sums) * g.second * g.stacked
-        if any(buffer.words for buffer in gemm.buffers):
+        lanes = self._totals * g.second * g.stacked
+        if any(buffer.words or buffer.fields > 1 for buffer in gemm.buffers):
             deepest = where(lanes <= 32, 256, where(g.second <= 128, 128, 64))
             return minimum(deepest, maximum(build.op("&", t.length, -t.length), 64))
-        return where((lanes <= 32) & (t.length >= 512) & ~gemm.promotes, 2, 1) * SWIZZLE_BYTES // t.bytes
+        return where((lanes <= 32) & (t.length >= 512) & ~gemm.adds_steps, 2, 1) * SWIZZLE_BYTES // t.bytes
 
     def _splits(self) -> list[Formula]:
         """Split-K fills the GPU once, or more often with programs that fit an SM in pairs."""
@@ -213,15 +232,19 @@ class HopperSpace:
         is_crowded = self._body.settings.split * TUNED.tiles > gpu.sms
         # With a fixed order, uneven tiles that share an operand drift too far apart to find it in L2.
         drifts = is_crowded & (TUNED.steps >= _DRIFTING_STEPS) & self._body.rows.is_ragged
+        drifts |= is_crowded & any(each.starts or each.ends for each in self._body.k_loops)
         return where(self._fits_in_pairs() & is_crowded, "paired", where(drifts, "dynamic", "persistent"))
 
     def _pieces(self) -> Formula:
         """The fewest that leave room for five stages, or for all that are of use, or for as many as any would."""
         (s, g), t = self._variables, TUNED
         whole, halved, quartered = ((HOPPER.room - self._result_bytes(Const(e))) // t.stage_bytes for e in (1, 2, 4))
+        if self._body.has_whole_rows:
+            return ONE
         wanted = minimum(quartered, 5, t.steps + 1)
         narrowest = where(equal(t.width % 16, 0) | s.swap, 32, 64)  # short rows that split sectors are slow to store
-        return minimum(where(whole >= wanted, 1, where(halved >= wanted, 2, 4)), maximum(g.main // narrowest, 1))
+        count = minimum(where(whole >= wanted, 1, where(halved >= wanted, 2, 4)), maximum(g.main // narrowest, 1))
+        return maximum(count, g.main // _REDONE_WIDTH) if self._body.may_redo_sums else count
 
     def _unroll(self) -> Formula:
         """Two steps at a time, where one would leave a consumer nothing to do while its wgmmas run."""
@@ -232,13 +255,14 @@ class HopperSpace:
     def _sums(self) -> Formula:
         """The registers of a thread's accumulators."""
         g = self._gemm.geometry
-        return len(self._gemm.sums) * g.stacked * g.second // 2
+        return self._totals * g.stacked * g.second // 2
 
     def _most_sums(self) -> int:
         """Only a light epilogue fits beside the most. If one spills, ptxas waits for every wgmma of the kernel."""
         gemm, body = self._gemm, self._body
-        is_light = len(gemm.sums) == len(gemm.stores) == 1 and all(gemm.stores) and not gemm.tile_loads
-        return _TILE_REGISTERS if is_light and not body.tile_reductions and not gemm.gathers else 128
+        is_light = self._totals == len(gemm.stores) == 1 and all(gemm.stores) and not gemm.tile_loads
+        does_more = body.tile_reductions or body.has_whole_rows or body.may_redo_sums or gemm.gathers
+        return _TILE_REGISTERS if is_light and not does_more else 128
 
     def _scales(self) -> Formula:
         """Those of one step's scales and the next's. Only the ones along the second operand take many."""
@@ -256,13 +280,15 @@ class HopperSpace:
         gemm, (s, g) = self._gemm, self._variables
         products = where(gemm.promotes, where(HOPPER.is_eager, config.unroll * self._sums(), g.main // 2), 0)
         operands = minimum(len(gemm.in_registers) * g.stacked * config.unroll, 2) * s.depth // 4
+        products += where(gemm.splits_f32, g.main // 2 + s.depth, 0)
         return self._sums() + products + operands + config.unroll * self._scales()
 
     def _stage_bytes(self) -> Formula:
-        s = self._body.settings
+        """With 3xTF32, the second operand has another tile for what tf32 loses of it."""
+        gemm, (_, g) = self._gemm, self._variables
         return build.total(
-            (s.rows if operand.is_left else s.columns) * buffer.depth(s.depth) * type_bytes(buffer.element)
-            for buffer, operand in self._gemm.buffers.items()
+            gemm.tile_bytes(buffer) * where(gemm.splits_f32 & ~g.is_first(operand.is_left), 2, 1)
+            for buffer, operand in gemm.allocated.items()
         )
 
     def _result_bytes(self, pieces: Formula) -> Formula:
