@@ -7,7 +7,7 @@ from kdsl.analysis.contraction import product_of, scores_in, summand_of
 from kdsl.gradients.rewriting import Names
 from kdsl.schedules.stream.factors import masks_as_predicate
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, Cast, Expr, Op, Reduce, Select, reducers_in, walk
+from kdsl.semantics.expr import F32, Cast, Expr, Op, Reduce, Select, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 
 # With `c` added to the maximum, a value gains `shift * c`, or is multiplied by `exp(growth * c)`.
@@ -72,8 +72,7 @@ def _without_maximum(power: Expr, domain: Reduce) -> Expr:
 
 def with_idle_maxima_detached(equations: Sequence[Equation], names: Names) -> list[Equation]:
     """Those that no output depends on, in exact arithmetic."""
-    maxima = (each for each in reducers_in(*expressions_of(equations)) if each.kind == "max")
-    idle = {each for each in maxima if _is_idle(each, equations)}
+    idle = {each for each in walk(*expressions_of(equations)) if _is_a_maximum(each) and _is_idle(each, equations)}
 
     def rule(old: Expr, new: Expr) -> Expr:
         return Op("detach", (new,)) if old in idle else new
@@ -81,14 +80,21 @@ def with_idle_maxima_detached(equations: Sequence[Equation], names: Names) -> li
     return [replace(each, value=names.rewritten(each.value, rule)) for each in equations]
 
 
-def _is_idle(maximum: Reduce, equations: Sequence[Equation]) -> bool:
+def _is_a_maximum(node: Expr) -> bool:
+    """Of scores, and perhaps of something else too, such as a sink."""
+    if isinstance(node, Op) and node.op == "maximum":
+        return any(map(_is_a_maximum, node.args))
+    return isinstance(node, Reduce) and node.kind == "max"
+
+
+def _is_idle(maximum: Expr, equations: Sequence[Equation]) -> bool:
     changes: dict[Expr, _Change] = {}
     for node in walk(*expressions_of(equations)):
         changes[node] = (1, 0) if node is maximum else _change(node, [changes[x] for x in node.children], maximum)
     return all(changes[each] == _UNCHANGED for each in expressions_of(equations))
 
 
-def _change(node: Expr, of_children: list[_Change], maximum: Reduce) -> _Change:
+def _change(node: Expr, of_children: list[_Change], maximum: Expr) -> _Change:
     if all(each == _UNCHANGED for each in of_children):
         return _UNCHANGED
     match node, of_children:

@@ -278,7 +278,7 @@ def rank_axes(node: Selection) -> frozenset[Index]:
 def sorts_it_all(node: Selection, count: Formula) -> bool:
     """Whether the ranks grow with the row, as those of a sort or a median do."""
     sizes = {each for each in walk(build.length(node.index)) if isinstance(each, Size)}
-    return not sizes.isdisjoint(walk(count))
+    return bool(sizes) and sizes.issubset(walk(count))
 
 
 def ranks_needed(node: Selection, prover: Prover) -> Formula | None:

@@ -1,13 +1,15 @@
 """Takes one stream out of a kernel that has more to it, such as a second attention or a sum of the first."""
 
 import functools
+from collections.abc import Set
 
 from kdsl.analysis.contraction import streams_in
 from kdsl.schedules.plans.coordinates import Coordinates
 from kdsl.schedules.plans.stores import Cut, Stores
 from kdsl.schedules.stream.roles import in_memory_order
 from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.expr import F32, TRUE, Expr, Index, Reduce, reducers_in, reduces, walk
+from kdsl.semantics.expr import F32, TRUE, Expr, Index, Reduce, loads_in, reducers_in, reduces, walk
+from kdsl.semantics.guards import Conditions
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import has_layout
@@ -33,10 +35,15 @@ def peel(equations: Equations, stores: Stores, rewriter: Rewriter) -> tuple[list
 def _results_of(loops: set[Reduce], equations: Equations) -> dict[Expr, tuple[Index, ...]] | None:
     """The largest values that need no reducers but the stream's own, each with its indices.
 
-    None if one is not always used, since it could then read what the spec never does.
+    None if one may be unused under some options, or where a loaded bound could be junk.
     """
     own, reach = set(walk(*loops)), frozenset[Index]().union(*(each.reach for each in loops))
+    has_loaded_bounds = any(isinstance(node, Index) and loads_in(node) for node in own)
     cuts: dict[Expr, tuple[Index, ...]] = {}
+
+    def can_ignore(guards: Conditions, batches: Set[Index] = frozenset()) -> bool:
+        tests = (each for each in guards if each is not TRUE and not reduces(each))
+        return all(each.axes and (each.axes <= batches or not has_loaded_bounds) for each in tests)
 
     @functools.cache
     def cut(node: Expr, indices: tuple[Index, ...], is_always_used: bool) -> bool:
@@ -48,10 +55,9 @@ def _results_of(loops: set[Reduce], equations: Equations) -> dict[Expr, tuple[In
         indices += node.indices if isinstance(node, Reduce) else ()
         batches = {each.batch for each in map(segments_of, indices) if each is not None}
         for child, guards in guarded_children(node):
-            is_by_batch = all(each.axes and each.axes <= batches for each in guards if not reduces(each))
-            if not cut(child, indices, is_always_used and is_by_batch):
+            if not cut(child, indices, is_always_used and can_ignore(guards, batches)):
                 return False
         return True
 
-    roots = ((each, each.predicate is TRUE and each.target.condition is TRUE) for each in equations)
+    roots = ((each, can_ignore((each.predicate, each.target.condition))) for each in equations)
     return cuts if all(cut(each.value, tuple(in_memory_order(each)), is_used) for each, is_used in roots) else None

@@ -1,5 +1,6 @@
 """Cuts that keep selections in stages of their own, apart from dots and from other work that needs tiles of its own."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -25,7 +26,8 @@ def cuts_around_selections(
     """First the reducers that selections need, and then the selections themselves, if other work is left."""
     selections = selections_in(equations)
     dots = {each for each in dots_in(equations) if not isinstance(each, Selection)} if selections else set()
-    if not dots and not _has_other_work(equations, selections):
+    shared = {node: each.index for each in selections for node in _shared_by_keys(each, rewriter)}
+    if not dots and not shared and not _has_other_work(equations, selections):
         return ([], equations) if selections else None  # the variants for long rows store what they need
     # Keys that are also used outside, as in `p >= top(e: p, k)`, must round alike in both stages.
     outside = set(walk(*expressions_of(equations), skipping=selections))
@@ -39,7 +41,7 @@ def cuts_around_selections(
     keys = {node: index for node, index in inside.items() if index in node.axes}
     outermost = descend(expressions_of(equations), lambda node: () if isinstance(node, Selection) else node.children)
     guards, cuts = guards_in(equations), dict[Expr, Cut]()
-    for wanted in (keys, inside, filter(selections.__contains__, outermost)):
+    for wanted in (shared, keys, inside, filter(selections.__contains__, outermost)):
         for node in () if cuts else wanted:
             if (found := coordinates_of(node, rewriter)) is not None and scratch_element(node) is not None:
                 order = sorted(in_source_order(node, found.indices), key=lambda each: _is_last(each, node, keys))
@@ -48,6 +50,14 @@ def cuts_around_selections(
     rest = _loading(equations, {node: cut.load for node, cut in cuts.items()}, rewriter)
     used = {load.tensor for load in loads_in(*expressions_of(rest))}
     return ([cut for cut in cuts.values() if cut.store.target in used], rest) if cuts else None
+
+
+def _shared_by_keys(selection: Selection, rewriter: Rewriter) -> Iterator[Expr]:
+    """The reducers that have one value for each run of keys, such as a beam's logsumexp at `n // V`."""
+    for node in (each for each in topmost(*selection.children) if selection.index in each.axes):
+        is_plain = not any(isinstance(each, Selection) for each in reducers_in(node))
+        if is_plain and (found := coordinates_of(node, rewriter)) is not None and found.has_reuse:
+            yield node
 
 
 def _has_other_work(equations: Equations, selections: list[Selection]) -> bool:

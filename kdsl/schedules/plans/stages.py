@@ -107,7 +107,9 @@ class _Cutter:
     def _is_worth_peeling(self, equations: Equations) -> bool:
         """A stream that is no attention is a GEMM too, with a reducer that its epilogue can take if it is outermost."""
         streams, outermost = streams_in(equations), topmost(*expressions_of(equations))
-        return any(is_attention(each) or each not in outermost for each in streams) or self._offer(equations).is_slow
+        nested = {inner for each in outermost for inner in reducers_in(each) if inner.indices != each.indices}
+        needs_a_stage = (is_attention(each) or each not in outermost or each in nested for each in streams)
+        return any(needs_a_stage) or self._offer(equations).is_slow
 
 
 def _fused(stores: Iterable[Equation], rewriter: Rewriter) -> list[Equations]:

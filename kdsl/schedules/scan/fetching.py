@@ -80,7 +80,6 @@ def loads_knob(launch: Launch, fetched: Fetched) -> tuple[KnobRange, Formula]:
             equal(gpu.capability, 90),
             build.any_of(equal(type_name(matrix.element), each) for each in types),
             equal(launch.tiles[matrix.time], _WGMMA_ROWS),
-            gpu.fetches_row_decays if matrix.has_row_decays and not fetched.checkpoints else TRUE,
             *(launch.tiles[each] >= _WGMMA_ROWS for each in features),
             equal(build.length(matrix.rows) % 8, 0) if fetched.checkpoints else TRUE,
             *(size > 0 for each in views for size in each.tensor.shape),

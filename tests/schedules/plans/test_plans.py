@@ -115,6 +115,11 @@ def test_a_large_call_takes_a_staged_plan(name):
     assert default_for(plan_of(name))["variant"].startswith("staged")
 
 
+@pytest.mark.parametrize("name", ["mean_of_kept_losses", "beams"])
+def test_a_row_s_logsumexp_gets_a_stage_before_a_reducer_over_the_rows(name):
+    assert default_for(plan_of(name), N=32768)["variant"].startswith("staged")
+
+
 def test_a_running_sum_that_is_read_twice_is_scanned_once():
     assert default_for(plan_of("decays"))["variant"] == "scan"
 

@@ -18,6 +18,8 @@ from kdsl.runtime.kernel import Kernel, kernel_of, registered
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text, static
+from kdsl.semantics.expr import reducers_in
+from kdsl.semantics.kernel import expressions_of
 from kdsl.tuning.gradients import gradient_faults
 from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel
@@ -184,6 +186,18 @@ def test_every_matmul_is_on_the_tensor_cores_and_nothing_is_quadratic(spec):
 def test_dq_shares_the_loop_of_dk_only_if_it_is_its_transpose(change):
     assert find_attention_gradients(load_text(BY_HAND).kernel("f").equations) is not None
     assert find_attention_gradients(load_text(BY_HAND.replace(*change)).kernel("f").equations) is None
+
+
+def test_a_maximum_of_scores_and_a_sink_gets_no_gradient():
+    program = derived("""
+kernel f(q: f16[L, D], k: f16[L, D], v: f16[L, D], sink: f32[]) -> (o: f16[L, D]):
+    let s = sum(d: q[i, d] * k[j, d])
+    let m = maximum(max(j <= i: s), sink[])
+    o[i, e] = sum(j <= i: f16(exp(s - m)) * v[j, e]) / (sum(j <= i: exp(s - m)) + exp(sink[] - m))
+grad f
+""")
+    backward = (program.kernel(each.kernel) for each in program.kernel("f").derived.steps)
+    assert {each.kind for kernel in backward for each in reducers_in(*expressions_of(kernel.equations))} == {"sum"}
 
 
 def test_the_hopper_variant_lowers_to_valid_ir(build):
