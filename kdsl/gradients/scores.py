@@ -42,10 +42,11 @@ def in_two_steps(
 ) -> tuple[Expr, Term]:
     """An operand of a score and a term of its adjoint, as they are once the first step has been stored."""
     dots = (each for each in reducers_in(term.value) if is_matmul(each) and each.reach.issubset(term.indices))
-    score = next(filter(forward.is_as_large_as_scores, dots), None)
-    if score is None or not forward.is_like_a_bias(node):
+    if not (scores := list(filter(forward.is_as_large_as_scores, dots))):
         return node, term
-    left, right = widest(each.axes.difference(score.indices) for each in summand_of(score).factors)[:2]
+    if node.reach and not forward.is_like_a_bias(node):
+        return node, _by_heads(node, term, scores, forward, storage)
+    left, right = _sides_of(scores[0])
     rows, columns = sorted((left - right, right - left), key=lambda side: max(map(term.indices.index, side)))
     lacking = next((side for side in (columns, rows) if side.isdisjoint(node.reach)), None)
     if lacking is None:
@@ -61,6 +62,20 @@ def in_two_steps(
     if lacking is columns:
         partial = replace(partial, value=plus(partial.value, _correction(term, kept, row_sums, forward)))
     return node, storage.staged(partial, "partial") or term
+
+
+def _sides_of(score: Reduce) -> list[frozenset[Index]]:
+    return widest(each.axes.difference(score.indices) for each in summand_of(score).factors)[:2]
+
+
+def _by_heads(node: Expr, term: Term, scores: list[Reduce], forward: Forward, storage: Storage) -> Term:
+    """An operand that heads share while another dot's do not, as MLA's rotary key, first gets a sum for each head."""
+    heads = frozenset().union(*(frozenset.intersection(*_sides_of(each)) for each in scores)) - node.reach
+    kept = [index for index in term.indices if index in node.reach | heads]
+    if not heads or not term.rounding or any(each.axes.issubset(kept) for each in scores):
+        return term
+    partial = summed(term, kept, forward.prover, forward.names, must_know_if_empty=True)
+    return storage.staged(partial, "partial") or term
 
 
 def _correction(term: Term, kept: list[Index], row_sums: Mapping[Expr, Expr], forward: Forward) -> Expr:

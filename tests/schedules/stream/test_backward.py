@@ -188,6 +188,32 @@ def test_dq_shares_the_loop_of_dk_only_if_it_is_its_transpose(change):
     assert find_attention_gradients(load_text(BY_HAND.replace(*change)).kernel("f").equations) is None
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        """
+kernel f<T: half>(q: T[H, L, D], qr: T[H, L, R], k: T[H, L, D], kr: T[L, R]) -> (o: T[H, L, D]):
+    let s = sum(d: q[h, i, d] * k[h, j, d]) + sum(r: qr[h, i, r] * kr[j, r])
+    o[h, i, e] = attend(j <= i: s / D, k[h, j, e])
+grad f -> (kr)
+""",
+        """
+kernel f<T: half>(a: T[N, D], c: T[N, D], t: f32[]) -> (loss: f32[]):
+    let z[i, j] = sum(d: a[i, d] * c[j, d]) * t[] / D
+    loss = mean(i: logsumexp(j: z[i, j]) - z[i, i])
+grad f -> (t)
+""",
+    ],
+    ids=["a key that heads share", "a contrastive loss's temperature"],
+)
+@pytest.mark.sampled(2)
+def test_what_many_scores_share_gets_partial_sums_first(text, build, device):
+    built = build(text)
+    kernel = built.program.kernel("f")
+    assert "f_backward_partial" in [each.kernel for each in kernel.derived.steps]
+    assert not list(gradient_faults(kernel, built.module.f, device, reference.small_cases(kernel, 1)))
+
+
 def test_a_maximum_of_scores_and_a_sink_gets_no_gradient():
     program = derived("""
 kernel f(q: f16[L, D], k: f16[L, D], v: f16[L, D], sink: f32[]) -> (o: f16[L, D]):
