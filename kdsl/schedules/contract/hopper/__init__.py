@@ -124,6 +124,8 @@ def _as_hopper_gemm(body: Contraction, rewriter: Rewriter) -> HopperGemm | None:
     (promotes, splits), *others = {(_promotes(body, each.dot), splits_f32(each.dot)) for each in sums}
     if others:
         return None
+    if any(each.left.in_registers or each.right.in_registers for each in sums):  # all operands then have 16 bits
+        splits = FALSE
     pingpong = FALSE if body.block_loops else equal(config.pingpong, "yes")
     geometry = Geometry(body.settings, pingpong, WIDTHS[:2] if promotes is TRUE else WIDTHS)
     stores = tuple(_stores(each, body, geometry, rewriter.prover) for each in body.equations)
