@@ -13,6 +13,7 @@ from kdsl.semantics.formula import Formula, equal, maximum, where
 from kdsl.semantics.polynomial import Polynomial, polynomial
 
 HEAD_MULTIPLE = Term("stream.head_multiple")  # 8 if the kernel shows that, or else 1
+FEWEST_UNPACKED_TERMS = 32  # Triton gets a dot of unpacked bytes wrong if it has only 16
 
 
 def head_multiple(stream: Stream) -> Formula:
@@ -48,7 +49,8 @@ def lanes_sharing(load: Load, feature: Index, tile: Formula) -> Formula:
     """How many neighbouring features one element is loaded for. A tile must hold whole runs."""
     if (found := quotient_in(load, feature)) is None:
         return ONE
-    return where(equal(tile % (run := maximum(found[1], 1)), 0), run, 1)
+    run = maximum(found[1], 1)
+    return where(equal(tile % run, 0) & (tile >= FEWEST_UNPACKED_TERMS), run, 1)
 
 
 def _is_aligned(term: Polynomial, feature: Index, tensor: Tensor) -> Formula:

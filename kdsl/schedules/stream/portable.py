@@ -9,7 +9,7 @@ from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry, work
-from kdsl.schedules.stream.alignment import is_wide
+from kdsl.schedules.stream.alignment import FEWEST_UNPACKED_TERMS, is_wide, quotient_in
 from kdsl.schedules.stream.body import PortableStream, Stream, Sum
 from kdsl.schedules.stream.estimates import portable_estimate, redo_estimate
 from kdsl.schedules.stream.geometry import (
@@ -27,7 +27,7 @@ from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import FALSE, ONE, Knob, Operand, Tensor
+from kdsl.semantics.expr import FALSE, ONE, Knob, Operand, Tensor, loads_in
 from kdsl.semantics.formula import (
     Formula,
     cdiv,
@@ -140,7 +140,10 @@ def _values_by_pairs(stream: Stream, tiles: geometry.Tiles, by_tma: Formula) -> 
 
 
 def _fewest_columns(stream: Stream) -> int:
-    """Weights that reach the tensor cores in 8 bits go 32 at a time."""
+    """Weights that reach the tensor cores in 8 bits go 32 at a time, and so do values that are unpacked."""
+    values = {each.value: each.feature for each in stream.products if each.value and each.feature}
+    if any(each.is_integer and quotient_in(each, values[value]) for value in values for each in loads_in(value)):
+        return FEWEST_UNPACKED_TERMS
     plain = (weights.rest for weights in stream.weights if weights.row_max is None)
     return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_in_attention(each).choices) for each in plain) else 16
 

@@ -86,8 +86,8 @@ kernel f<T: half>(q: T[B, H, L, D], k: T[B, H, L, D], v: T[B, H, L, D]) -> (o: T
 grad f
 """,
     "normed queries and keys": """
-kernel f<T: half>(q: T[B, L, G * R, D], k: T[B, L, G, D], v: T[B, L, G, D], w: T[D]) -> (o: T[B, L, G * R, D]):
-    let query = T(q[b, i, h, d] * rsqrt(mean(d: q[b, i, h, d] ** 2) + 1e-6) * w[d])
+kernel f<T: half>(q: T[B, L, G * R, D], k: T[B, L, G, D], v: T[B, L, G, D], g: T[D]) -> (o: T[B, L, G * R, D]):
+    let query = T(q[b, i, h, d] * rsqrt(mean(d: q[b, i, h, d] ** 2) + 1e-6) * g[d])
     let key = T(k[b, j, h // R, d] * rsqrt(mean(d: k[b, j, h // R, d] ** 2) + 1e-6))
     o[b, i, h, e] = attend(j <= i: sum(d: query * key) * D ** -0.5, v[b, j, h // R, e])
 grad f
