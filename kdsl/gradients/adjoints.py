@@ -19,7 +19,7 @@ from kdsl.gradients.storage import Storage
 from kdsl.gradients.terms import Term, added, guarded, has_points, is_safe_anywhere, merged, summed
 from kdsl.schedules.stream.factors import split_value
 from kdsl.semantics import build, reducers
-from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.dtypes import DTYPES, Element, ValueType
 from kdsl.semantics.expr import (
     TRUE,
     ZERO,
@@ -38,6 +38,7 @@ from kdsl.semantics.expr import (
     reduces,
     walk,
 )
+from kdsl.semantics.formula import type_name
 from kdsl.semantics.graph import descend
 from kdsl.semantics.guards import Conditions
 from kdsl.semantics.kernel import Equation
@@ -169,8 +170,8 @@ class ReversePass:
     def _flows(self, node: Expr, term: Term) -> _Flows:
         totals = self._forward.totals
         match node:
-            case Cast(_, value):
-                yield self._names.moved(node, value), term
+            case Cast(element, value):
+                yield self._names.moved(node, value), term.where(_when_floating(element))
             case Select(condition, then, otherwise):
                 yield from ((then, term.where(condition)), (otherwise, term.where(~condition)))
             case Op("maximum" | "minimum", (first, second)):
@@ -239,6 +240,12 @@ class ReversePass:
             return value, (), UNIT
         scale = parts.scale or UNIT
         return (value, (), UNIT) if self._is_active(scale) else (parts.operand, conjuncts(parts.kept), scale)
+
+
+def _when_floating(element: Element) -> Expr:
+    """A type variable may also stand for an integer type, and a cast to that passes no gradient."""
+    others = (each for each in element.choices if DTYPES[each].value_type != ValueType.F32)
+    return build.all_of(build.op("!=", type_name(element), Const(each)) for each in others)
 
 
 def _without_tests_of(node: Expr, condition: Expr) -> Expr:

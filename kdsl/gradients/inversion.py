@@ -17,7 +17,6 @@ from kdsl.semantics import build
 from kdsl.semantics.accesses import write_of
 from kdsl.semantics.aliasing import shared_indices
 from kdsl.semantics.expr import (
-    F32,
     ONE,
     ZERO,
     Const,
@@ -140,8 +139,7 @@ def _masking_conditions(element: Load, guard: Conditions) -> int:
     places = zip(element.subscripts, element.tensor.shape, strict=True)
     if not all(_is_whole_or_ragged(at) or is_slice(at, size, Prover()) for at, size in places):
         return len(guard)
-    on_floats = (at for at, each in enumerate(guard) if any(load.types == F32 for load in loads_in(each)))
-    return next(on_floats, len(guard))
+    return next((at for at, each in enumerate(guard) if loads_in(each, skipping=each.axes)), len(guard))
 
 
 def _is_whole_or_ragged(subscript: Expr) -> bool:

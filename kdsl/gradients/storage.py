@@ -113,7 +113,8 @@ class Storage:
             return False
         is_costly = node.kind == "logsumexp" or isinstance(node, Selection) or self._forward.has_dot(node)
         is_costly |= sums_windows(node) and not is_written_out(node, _MOST_REDONE_TAPS)
-        is_costly |= node.kind == "mean" and len(node.indices) > 1 and bool(node.axes)
+        is_statistic = node.kind == "mean" or (node.kind == "sum" and not sums_windows(node))
+        is_costly |= is_statistic and len(node.indices) > 1 and bool(node.axes)
         return (is_costly and node.types == F32) or node in self._forward.picks
 
     def _is_a_threshold(self, node: Reduce) -> bool:
