@@ -6,10 +6,11 @@ from kdsl.schedules.nest import splits
 from kdsl.schedules.nest.fusion import holding, natural_grid, split_over_programs, unsplit_reducers
 from kdsl.schedules.nest.hazards import reads_scratch
 from kdsl.schedules.plan import Fusion
-from kdsl.semantics.expr import TRUE, Index, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.expr import TRUE, Expr, Index, Reduce, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.simplify import to_whole_rows
 
 
 def column_passes(
@@ -36,14 +37,22 @@ def _next_columns(equations: Equations, rewriter: Rewriter) -> tuple[Equations, 
     if rows := _rows_with_no_sum(equations):
         equations = _with_row_sums(equations, rows, rewriter)
     crossing = [each for each in unsplit_reducers(equations) if _crosses_rows(each, equations)]
-    inner = set(reducers_in(*(each.body for each in crossing)))  # those are along the rows of the others
-    outer = (each for each in crossing if each not in inner)
+    along_rows = {row for each in crossing for row in reducers_in(each.body) if each.reach.issuperset(row.indices)}
+    outer = (each for each in crossing if each not in along_rows)
     if (column := min(outer, key=lambda each: len(each.indices), default=None)) is None:
         return None
-    equations = _with_row_sums(equations, column.indices, rewriter)
-    down_columns = {each for each in unsplit_reducers(equations) if each.indices == column.indices}
-    equations = rewriter.apply_to(down_columns, equations, lambda node: to_one_pass(node, rewriter.prover))
-    alike = [each for each in unsplit_reducers(equations) if each.indices == column.indices and splits.can_split(each)]
+    # Loops are shared only if they nest alike, and a tensor may be transposed on its way, as heads are.
+    orders = (each.indices for each in equations if set(each.indices).issuperset(column.indices))
+    rows = tuple(sorted(column.indices, key=next(orders, column.indices).index))
+    equations = _with_row_sums(equations, rows, rewriter)
+
+    def suit(node: Expr) -> Expr:
+        if isinstance(node, Reduce) and set(node.indices) == set(rows):
+            return to_one_pass(replace(node, indices=rows), rewriter.prover)
+        return to_whole_rows(node, rewriter) if node.reach.issuperset(rows) else node
+
+    equations = rewriter.apply(equations, suit)
+    alike = [each for each in unsplit_reducers(equations) if each.indices == rows and splits.can_split(each)]
     is_nested = any(inner in alike for each in alike for inner in walk(*each.children))
     return (equations, alike) if alike and not is_nested else None
 
@@ -66,21 +75,15 @@ def _rows_with_no_sum(equations: Equations) -> tuple[Index, ...]:
 
 
 def _with_row_sums(equations: Equations, rows: tuple[Index, ...], rewriter: Rewriter) -> Equations:
-    """A sum over rows and columns, such as a scalar's gradient, as the sum of each row's. It then shares the pass.
-
-    One that also runs over a batch adds up the sums of its members, if those are wanted anyway.
-    """
-    found = unsplit_reducers(equations)
+    """A sum over rows and columns, such as a scalar's gradient, as the sum of each row's. It then shares the pass."""
 
     def by_rows(total: Reduce) -> Reduce:
         within = tuple(index for index in total.indices if index not in rows)
         if total.kind != "sum" or total.predicate is not TRUE or not set(rows) < set(total.indices):
             return total
-        if (of_a_member := replace(total, indices=rows)) in found:
-            return Reduce("sum", within, TRUE, of_a_member)
         return Reduce("sum", rows, TRUE, replace(total, indices=within))
 
-    return rewriter.apply_to(found, equations, by_rows)
+    return rewriter.apply_to(unsplit_reducers(equations), equations, by_rows)
 
 
 def _crosses_rows(reducer: Reduce, equations: Equations) -> bool:

@@ -93,6 +93,7 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
         usual = gpu.tile if _is_heavy(fusion, tiling) else 2 * gpu.tile
         if not _keeps_column_sums(fusion, tiling):
             return usual
+        usual = gpu.tile if _calls_the_library(fusion, tiling) else usual
         work = largest(likely_points(each, fusion) for each in tiling.footprints)
         return minimum(usual, work // (2 * gpu.sms * _FEWEST_STEPS))
     if gathers_windows(fusion) and not resamples_rows(fusion):  # with two vectors a thread, its taps spill
@@ -106,7 +107,14 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
 
 def _keeps_column_sums(fusion: Fusion, tiling: Tiling) -> bool:
     """Whether each program holds whole rows, and loops over its share of them."""
-    return fusion.purpose == "partials" and any(not is_part(each) for each in fusion.held & tiling.contiguous)
+    holds_rows = any(not is_part(each) for each in fusion.held & tiling.contiguous)
+    return fusion.purpose == "partials" and holds_rows and not leaves_only_totals(fusion)
+
+
+def leaves_only_totals(fusion: Fusion) -> bool:
+    """Whether its partial results are single numbers, as for the mean of the rows' losses. Many then cost little."""
+    is_total = any(all(map(is_part, each.indices)) for each in fusion.equations)
+    return is_total and all(fusion.held.isdisjoint(each.indices) for each in fusion.equations)
 
 
 def _is_heavy(fusion: Fusion, tiling: Tiling) -> bool:
@@ -242,11 +250,18 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
         return usual, fit(16, ELEMENTS // 512), fewer, most
     if not _is_light(launch):
         if (column := column_length(fusion, launch.tiling)) is None:
-            return (usual, where(gpu.tile // 2 >= ELEMENTS, fewer, usual)) if fusion.reducers else (usual,)
+            may_gain = Const(_reduces_down_a_plane(launch)) | (gpu.tile // 2 >= ELEMENTS)
+            return (usual, where(may_gain, fewer, usual)) if fusion.reducers else (usual,)
         # A thread that has all of a short column for its vector reduces it alone.
         return (where((ELEMENTS >= _EASY_ROW) | (column <= MOST_POINTS), fewer, usual),)
     fewest = fit(32, ELEMENTS // 2048)
     return usual, fewer, fewest if any(gemv_vectors(launch)) else where(ELEMENTS >= _EASY_ROW, fewest, usual)
+
+
+def _reduces_down_a_plane(launch: Launch) -> bool:
+    """Whether it holds a few rows and reduces across them. With few enough warps, each thread does that alone."""
+    columns = launch.tiling.contiguous & launch.fusion.held
+    return any(columns & each.reach and not any(map(is_part, each.indices)) for each in launch.fusion.reducers)
 
 
 def _is_light(launch: Launch) -> bool:

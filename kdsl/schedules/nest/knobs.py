@@ -5,7 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from kdsl.cost.model import rate
 from kdsl.schedules.nest import extents, traffic
-from kdsl.schedules.nest.defaults import MERGE_TILE, MERGE_WIDTH, tile_limits, warp_counts, when_preferred
+from kdsl.schedules.nest.defaults import (
+    MERGE_TILE,
+    MERGE_WIDTH,
+    leaves_only_totals,
+    tile_limits,
+    warp_counts,
+    when_preferred,
+)
 from kdsl.schedules.nest.estimate import with_estimate
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, footprints, likely_points, likely_tiles
 from kdsl.schedules.nest.fusion import holding, unsplit_reducers
@@ -16,7 +23,7 @@ from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Strided, Tiling, Variant, is_part, knob_for
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import ONE, Const, Index, Knob, Tensor, loads_in
+from kdsl.semantics.expr import ONE, Const, Index, Knob, Op, Tensor, loads_in
 from kdsl.semantics.formula import (
     Formula,
     config,
@@ -53,7 +60,8 @@ def make_variant(arrangement: Arrangement) -> Variant:
     tuned = [launch for launch in launches if not launch.fusion.is_merge]
     merges = [launch for launch in launches if launch.fusion.is_merge]
     terms = {ELEMENTS: largest(each for launch in tuned for each in footprints(launch.tiling, launch.tiles))}
-    overlap = overlap_knob(bool(merges), "prefetch", default=where(_crowds(tuned[0]), "late", "prefetch"))
+    is_late = _crowds(tuned[0]) | Const(_draws_for_a_map(tuned[0].fusion))
+    overlap = overlap_knob(bool(merges), "prefetch", default=where(is_late, "late", "prefetch"))
     return Variant(
         arrangement.name,
         arrangement.summary,
@@ -156,7 +164,9 @@ class _Space:
         factors = [likely_tiles(extents.grid_rows(fusion), fusion, tiles)]
         # A program that holds whole rows leaves a large partial result, so there should be few of them.
         held = [tiles[index] for index in fusion.indices if index in fusion.held and not is_part(index)]
-        wanted = (where(build.product(held) >= _FILLS_AN_SM, 1, 2) if held else 4) * gpu.sms
+        only_totals = bool(held) and leaves_only_totals(fusion)
+        wanted = (where(build.product(held) >= _FILLS_AN_SM, 1, 2) if held and not only_totals else 4) * gpu.sms
+        has_large_parts = self.splits_batch and not only_totals
         loops = extents.split_loops(fusion)
         # An inner loop of a few steps is split whole. It is then no loop, and the one around it is pipelined.
         inner = likely_tiles(loops[1:][-1:], fusion, tiles)
@@ -165,11 +175,11 @@ class _Space:
             knob, count = _split_knob(index), likely_tiles([index], fusion, tiles)
             share = wanted // formula.maximum(build.product(dict.fromkeys(factors)), 1)
             share = formula.maximum(share, ahead) if index is loops[-1] else share // ahead
-            if self.splits_batch and len(loops) == 1:  # the partial result of a single row is larger than the row
+            if has_large_parts and len(loops) == 1:  # the partial result of a single row is larger than the row
                 share = minimum(share, formula.maximum(count // 2, gpu.sms))
             self.split_limits.setdefault(knob, count)
             others = (
-                (fit(count, minimum(share, gpu.sms) if self.splits_batch else 4 * share),) if len(factors) == 1 else ()
+                (fit(count, minimum(share, gpu.sms) if has_large_parts else 4 * share),) if len(factors) == 1 else ()
             )
             split = KnobRange(knob, _SPLITS, fit(count, share), splits_batch=self.splits_batch, alternatives=others)
             self.counts.setdefault(knob, split)
@@ -243,6 +253,11 @@ def _crowds(first: Launch) -> Formula:
     steps = largest(extents.loop_steps(loop.index, first) for loop in build_nest(first.fusion).loops)
     is_large = elements > _RESIDENT // 2 * gpu.sms
     return is_large if _reduces_in_place(first.fusion) else (is_large | (steps > 2)) & (elements <= _RESIDENT * gpu.sms)
+
+
+def _draws_for_a_map(fusion: Fusion) -> bool:
+    """Its random numbers need no memory, and already fill the time that its loads take."""
+    return not fusion.reducers and any(isinstance(each, Op) and each.op == "uniform" for each in fusion.nodes)
 
 
 def _reduces_in_place(fusion: Fusion) -> bool:

@@ -93,11 +93,14 @@ def _reads_alike(equation: Equation, partials: Fusion) -> bool:
 
 def _with_maps(partials: Fusion, maps: Equations, rewriter: Rewriter) -> Fusion:
     split = {_whole(each): each for each in partials.indices if isinstance(each, Strided)}
+    loops = next((each.indices for each in partials.reducers if not any(map(is_part, each.indices))), ())
 
     def moved(equation: Equation) -> Equation:
         own = {each: split[_whole(each)] for each in equation.indices if _whole(each) in split}
         equation = rewriter.rebind(equation, own)
-        return replace(equation, indices=(*axes_in_order(*(each.part for each in own.values())), *equation.indices))
+        nested = (each for each in loops if each in equation.indices)  # in another order they would not be shared
+        indices = [next(nested) if each in loops else each for each in equation.indices]
+        return replace(equation, indices=(*axes_in_order(*(each.part for each in own.values())), *indices))
 
     return replace(partials, equations=(*partials.equations, *map(moved, maps)))
 

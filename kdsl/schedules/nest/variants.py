@@ -10,6 +10,7 @@ from kdsl.schedules.nest.blocking import blocked
 from kdsl.schedules.nest.columns import column_passes
 from kdsl.schedules.nest.components import by_components
 from kdsl.schedules.nest.extents import grid_rows
+from kdsl.schedules.nest.factoring import with_shared_sums
 from kdsl.schedules.nest.fusion import fuse_equations, holding, unsplit_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
 from kdsl.schedules.nest.regrouping import with_shared_runs
@@ -53,7 +54,7 @@ class Arrangement:
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     """In the order that an untuned call considers them. At least one holds nothing, and so suits any size."""
-    equations = with_shared_runs(by_components(equations, rewriter), rewriter)
+    equations = with_shared_sums(with_shared_runs(by_components(equations, rewriter), rewriter), rewriter)
     offered = _race_free(_candidates(equations, rewriter), rewriter)
     if any(each.name in ("tiled", "looped") for each in offered):
         offered = _with_flat_forms(equations, offered, rewriter)

@@ -11,6 +11,7 @@ from kdsl.gradients import with_gradients
 from kdsl.package.estimates import estimate_workloads
 from kdsl.runtime import configs
 from kdsl.schedules import plan_kernel
+from kdsl.schedules.nest.levels import levels_of
 from kdsl.tuning.checking import fault_of
 from tests.building import H100, ROOT, on
 from tests.schedules.exercising import watched
@@ -58,9 +59,10 @@ def test_sums_share_one_pass(name):
     assert [each.fusion.purpose for each in launches].count("partials") == 1
 
 
-def test_the_sums_of_groups_share_the_pass_over_their_rows():
-    loads = [load for each in default_of("frame_sums").variant.launches for load in each.fusion.loads]
-    assert [each.tensor.name for each in loads].count("g") == 1
+@pytest.mark.parametrize(("name", "tensor"), [("frame_sums", "g"), ("two_kinds_of_rows", "k"), ("gated_sums", "x")])
+def test_one_loop_reads_the_input(name, tensor):
+    levels = (level for each in default_of(name).variant.launches for level in levels_of(each.fusion))
+    assert [load.tensor.name for level in levels for load in level.loads].count(tensor) == 1
 
 
 def test_complex_numbers_are_loaded_as_vectors(build):
