@@ -75,6 +75,21 @@ def zero_unless(tile: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_within(x: tl.tensor, length: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    """`0 <= x < length` in one comparison, for a length that is not negative."""
+    UNSIGNED: tl.constexpr = tl.uint64 if tl.int64 == INT else tl.uint32
+    return x.to(INT).to(UNSIGNED) < tl.cast(length, UNSIGNED)
+
+
+@triton.jit
+def branchless_log1p(x: tl.tensor) -> tl.tensor:
+    """The logarithm of the rounded sum, less what that rounding added to it."""
+    total = 1.0 + x
+    is_finite = (total > 0) & (total < float("inf"))
+    return tl.log(total) - tl.where(is_finite, (total - 1.0 - x) / total, 0.0)
+
+
+@triton.jit
 def split_columns(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and the right."""
     left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()

@@ -4,17 +4,17 @@ from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.analysis.operands import DualLoad, element_in_dot, unwidened
 from kdsl.analysis.subscripts import parted
 from kdsl.ir import ops
-from kdsl.ir.values import ZERO, Operand, Value
+from kdsl.ir.values import BOOL, ZERO, Operand, Value
 from kdsl.lowering import memory
 from kdsl.lowering.casts import converted, narrowed
 from kdsl.lowering.gemm.axes import coordinates
 from kdsl.lowering.gemm.packed import AsStored, as_loaded, in_half_arithmetic
-from kdsl.lowering.parameters import descriptor, element_type, flag, pointer, presence, stride
+from kdsl.lowering.parameters import INT, descriptor, element_type, flag, pointer, presence, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time
 from kdsl.schedules.contract.model import Axis, Factor, TmaAccess
 from kdsl.semantics import expr
-from kdsl.semantics.expr import Cast, Expr, Index, Load, Select, loads_in
+from kdsl.semantics.expr import Cast, Expr, Index, Load, Op, Select, Size, conjuncts, loads_in
 
 
 def name_of(factor: Factor) -> str:
@@ -39,9 +39,10 @@ def load(scope: Scope, factor: Factor, own: Axis, summed: Axis, at: tuple[Operan
         indices = {*spanned_by(node), *factor.live.reach}
         if AsStored(node) in scope.values:
             return scope(AsStored(node))
-        tile = as_loaded(scope, node, indices, factor.live)
+        masked = with_range_tests(scope, factor.live)
+        tile = as_loaded(masked, node, indices, factor.live)
         if isinstance(node, Load) and (pointers := window(scope, node, summed, indices)) is not None:
-            mask = memory.access(scope, node, indices, factor.live)[1]
+            mask = memory.access(masked, node, indices, factor.live)[1]
             tile = ops.load(pointers, mask, element_type(node.tensor.element), other=0.0)
         if (access := dict[Expr, TmaAccess](factor.copies).get(node)) is not None:
             found, exists = descriptor(access.view, access.when)
@@ -68,6 +69,21 @@ def load(scope: Scope, factor: Factor, own: Axis, summed: Axis, at: tuple[Operan
 
     tile, kept = tile_of(factor.value), factor.kept
     return ops.named(name_of(factor), tile if kept is expr.TRUE else ops.apply("kl.zero_unless", tile, scope(kept)))
+
+
+def with_range_tests(outer: Scope, live: Expr) -> Scope:
+    """A scope for masks that include `live`, in which `x >= 0` and `x < size` are one comparison.
+
+    LLVM would pack four comparisons into the bits of a word, which takes 20 instructions.
+    """
+    scope, tests = outer.inner(), conjuncts(live)
+    for test in tests:
+        match test:
+            case Op("<", (x, Size() as size)) if (lower := Op(">=", (x, expr.ZERO))) in tests and x.types == expr.INT:
+                inside = ops.elementwise("kl.is_within", scope.tensor(x), scope(size), INT, dtype=BOOL)
+                scope.define(test, inside)
+                scope.define(lower, inside)
+    return scope
 
 
 def window(scope: Scope, load: Load, summed: Axis, indices: set[Index]) -> Value | None:

@@ -38,6 +38,8 @@ def lower_packed(scope: Scope, node: Expr) -> Value:
             return _repeated(scope, node, scope.spanning(scope.tensor(value), value.reach))
         case DualLoad(_, Load(tensor)) | Load(tensor) if isinstance(node, DualLoad) or is_look_up(node):
             return ops.named(tensor.name, widened(as_loaded(scope, node), tensor.element))
+        case Op("log1p", (x,)):  # libdevice's branches for each element, and a GEMM has too few warps to hide that
+            return ops.apply("kl.branchless_log1p", scope.tensor(x))
     return lower_value(scope, node)
 
 

@@ -65,7 +65,21 @@ class Defaults:
         sizes = [fit(t.height, minimum(limit, most)) for limit in (128, 64, tallest)]
         if self._body.owner is not None:  # a segment that is longer than its tile loads the other operand again
             sizes.append(fit(2 * t.height, minimum(128, most)))
+        sizes += [where(self._is_skinny(), fit(t.height, each), sizes[0]) for each in (16, 32)]
         return tuple(maximum(each, 16) for each in sizes)
+
+    def _is_skinny(self) -> Formula:
+        """Whether long rows meet few columns, as in LoRA. Low tiles then fill the GPU with no split-K to merge."""
+        _, t = self._variables
+        is_long = (t.batches * t.height >= 1024) & (t.height > 32) & (t.length >= 8 * _STREAMING_DEPTH)
+        return self._is_plain() & is_long & (t.width <= 32)
+
+    def _is_plain(self) -> Formula:
+        _, t = self._variables
+        return gpu.tma & _IS_ROOMY & ~t.needs_work & ~t.is_narrow & equal(t.bytes, 2)
+
+    def _streams_rows(self) -> Formula:
+        return self._is_skinny() & (self._body.settings.rows <= 32)
 
     def _columns(self) -> tuple[Formula, ...]:
         """The default is the widest that still gives about a tile for each SM."""
@@ -88,9 +102,7 @@ class Defaults:
     def _only_streams(self) -> Formula:
         """Whether a few rows meet plain 16-bit weights, which deep steps by TMA read with one program on an SM."""
         body, (s, t) = self._body, self._variables
-        is_plain = (
-            gpu.tma & _IS_ROOMY & ~t.needs_work & ~t.is_narrow & equal(t.bytes, 2) & (body.is_flat and body.has_tma)
-        )
+        is_plain = self._is_plain() & (body.is_flat and body.has_tma)
         is_small = equal(s.rows, 16) & equal(self._matmuls_in_a_dot * s.columns, 64)
         return is_plain & is_small & (t.length >= 8 * _STREAMING_DEPTH)
 
@@ -109,7 +121,7 @@ class Defaults:
         deep = where(s.rows > 32, 256, 512 if dot.left.is_computed else 256)
         is_transposed = formula.replaced(dot.left.transposed, {s.tma: gpu.tma})  # so that its boxes have few rows
         is_large = elements * maximum(t.bytes // 2, 1) >= where(is_transposed, 16384, 8192)
-        depth = where(is_large | ~_IS_ROOMY, 128, deep) // t.bytes
+        depth = where(self._streams_rows(), _STREAMING_DEPTH, where(is_large | ~_IS_ROOMY, 128, deep) // t.bytes)
         return where(t.is_narrow, minimum(depth, where(elements >= 8192, 32, 64)), depth)
 
     def _splits(self) -> tuple[Formula, ...]:
@@ -146,6 +158,7 @@ class Defaults:
         # A third program that had to wait for two would be too alone to keep memory busy.
         has_three = (s.rows <= 32) & equal(formula.cdiv(s.split * t.tiles, gpu.sms), 3) & (t.stage_bytes > 16384)
         most = (6 if body.block_loops else 3) if self._is_packed else where(alone, 8, where(has_three, 3, 4))
+        most = where(self._streams_rows(), 6, most)  # with which two programs fit an SM
         scales = 4 * s.rows if body.block_loops else 0  # bytes, which are loaded ahead too
         return maximum(minimum(room // (t.stage_bytes + scales), most, t.steps + 1), 1)
 

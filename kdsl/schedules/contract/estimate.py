@@ -25,6 +25,7 @@ _OTHER_REGISTERS = 56  # that a thread needs beside its accumulators and address
 _SPILL = 0.01  # the slowdown for each register too many
 _MMA_SYNC = 1.5  # how much slower it is than wgmma
 _CONVERSION = 4  # instructions that take as long as making a float of an integer
+_SECTOR_BYTES, _SPLIT_SECTOR_CYCLES = 32, 0.045  # for each result
 _PROMOTED_TERMS = 128  # an fp8 sum is added to its f32 total after so many
 
 
@@ -52,7 +53,7 @@ class GemmCost:
             e.loading: work.over_steps(self._loading) + e.narrow,
             e.computing: (work.over_steps(self._instructions) + self._rescaling()) / rate.lanes,
             e.fetching: e.steps * fitted.gemm_latency_cycles / (e.occupancy * maximum(s.stages - 1, 1)),
-            e.tile: steps * spilling + self._starting() / e.occupancy + self._epilogue(),
+            e.tile: steps * spilling + (self._starting() + self._splitting_sectors()) / e.occupancy + self._epilogue(),
         }
 
     def main(self, tiles: Formula | None = None) -> Estimate:
@@ -157,16 +158,27 @@ class GemmCost:
         return fitted.gemm_sum_wait_cycles * sums + masks + fitted.gemm_stalls * (e.computing + e.narrow)
 
     def _starting(self) -> Formula:
-        """A tile is located and its pipeline fills, unless its loads started during the tile before."""
+        """A tile is located and each loop's pipeline fills, unless its loads started during the tile before."""
         body, s = self._body, self._body.settings
         is_flat = (s.resident > 0) & (self._e.turns > 1) & equal(s.split, 1) & body.is_flat
         filling = where(is_flat, fitted.gemm_flat_tile_cycles, fitted.gemm_tile_cycles)
-        return 2 * filling if body.rows.is_ragged else filling
+        return (maximum(self._work.loops(), 1) + body.rows.is_ragged) * filling
+
+    def _splitting_sectors(self) -> Formula:
+        """A program waits for TMA to store rows of which every second one starts in the middle of a sector."""
+        body, s = self._body, self._body.settings
+        targets = (equation.target for equation, copy in zip(body.equations, body.copies, strict=True) if copy)
+        splits = build.any_of(equal(self._t.width * type_bytes(e.element) % _SECTOR_BYTES, 16) for e in targets)
+        return where(splits & s.tma & equal(s.split, 1), _SPLIT_SECTOR_CYCLES * s.rows * s.columns, 0)
+
+    def _arithmetic(self) -> Formula:
+        """The epilogue's instructions for one result."""
+        body = self._body
+        return self._work.instructions(expressions_of(body.equations), body.rows, body.columns, body.totals)
 
     def _epilogue(self) -> Formula:
         body, s = self._body, self._body.settings
-        arithmetic = self._work.instructions(expressions_of(body.equations), body.rows, body.columns, body.totals)
-        each = arithmetic / rate.lanes + self._work.over_results(_moving_cycles)
+        each = self._arithmetic() / rate.lanes + self._work.over_results(_moving_cycles)
         return s.rows * s.columns * where(s.split > 1, 4 * fitted.gemm_store * len(body.totals), each)
 
     def _address_registers(self) -> Formula:

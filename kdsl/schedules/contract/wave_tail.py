@@ -44,10 +44,12 @@ def backs_up(body: Contraction) -> Formula:
     TMA takes about 9 cycles to zero each row past a tensor's end, which can double a tile's time.
     """
     can_repeat = not any(each.accumulates or each.target.role == "inout" for each in body.equations)
-    if not any(dot.left.copies for dot in body.dots) or body.rows.is_ragged or body.tile_reductions or not can_repeat:
+    reduces_rows = any(index in body.rows.members for each in body.tile_reductions for index in each.indices)
+    if not any(dot.left.copies for dot in body.dots) or body.rows.is_ragged or reduces_rows or not can_repeat:
         return FALSE
     # Contiguous rows must start on a multiple of 16 bytes.
-    return body.settings.tma & ~build.any_of(dot.left.transposed for dot in body.dots)
+    may_move = body.settings.tma & ~build.any_of(dot.left.transposed for dot in body.dots)
+    return may_move & (body.rows.length % body.settings.rows > 0) if body.tile_reductions else may_move
 
 
 def with_tail(main: Launch, body: Contraction, cost: GemmCost) -> tuple[list[Launch], dict[Formula, Formula]]:

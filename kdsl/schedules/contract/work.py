@@ -49,6 +49,9 @@ class Work:
     def blocks(self, loop: BlockLoop) -> Formula:
         return cdiv(footprint.likely_length(loop.index, self._body), self._body.settings.split)
 
+    def loops(self) -> Formula:
+        return build.total(where(static_part(conjuncts(each.needed)), 1, 0) for each in self._body.loops)
+
     def over_steps(self, amount: Callable[[KLoop], Formula]) -> Formula:
         """The total for one tile, given that for one step."""
         body, parts = self._body, []

@@ -16,6 +16,7 @@ from kdsl.lowering.gemm.redo import WHY_REDONE, without_false_nans
 from kdsl.lowering.gemm.scheduler import Tile, is_split
 from kdsl.lowering.parameters import INT, constant, descriptor, element_type, presence
 from kdsl.lowering.scope import Scope
+from kdsl.lowering.warp_specialisation import in_layout
 from kdsl.schedules.contract.hopper.model import PART_SUFFIXES, STAGING_BUFFERS, TmaStore
 from kdsl.schedules.contract.model import Axis
 from kdsl.semantics.dtypes import Element
@@ -121,10 +122,12 @@ class Epilogue:
         bind_tile_numbers(scope, body, piece)
         for total, value in totals.items():
             define_total(scope, total, value)
-        for load in self._shared.gemm.tile_loads:  # swapped accumulators would take them an element at a time
+        # Swapped accumulators would take an element at a time, and the other consumer's wgmmas hold up narrow loads.
+        in_vectors = ops.either(self._shared.swap, self._shared.pingpong)
+        for load in self._shared.gemm.tile_loads:
             inner = self._rebound(scope, piece, _in_vectors(piece, load.tensor.element))
-            turned = widened(_converted(memory.load_as_stored(inner, load), layout), load.tensor.element)
-            scope.define(load, ops.choose(ops.both(self._shared.swap, presence(load.tensor)), turned, scope(load)))
+            turned = widened(in_layout(memory.load_as_stored(inner, load), layout), load.tensor.element)
+            scope.define(load, ops.choose(ops.both(in_vectors, presence(load.tensor)), turned, scope(load)))
         for equation, store in zip(body.equations, self._shared.gemm.stores, strict=True):
             scope.define(equation.value, scope.local(equation.value, equation.target.name))
             made.append(self._by_pointers(scope, equation, piece))
@@ -148,10 +151,10 @@ class Epilogue:
         inner = self._rebound(scope, piece, layout)
         # A subscript or the predicate may depend on any of these.
         for node in (*body.totals, *body.tile_reductions, *body.row_reductions):
-            inner.define(node, _converted(scope(node), layout))
+            inner.define(node, in_layout(scope(node), layout))
         pointers, mask = memory.access(inner, equation.destination, equation.indices, equation.predicate)
         pointers += ZERO if any(spanned) else ops.full((ONE, ONE), 0, INT, layout)
-        value = _converted(scope.spanning(stores.rounded(scope, equation), equation.indices), layout)
+        value = in_layout(scope.spanning(stores.rounded(scope, equation), equation.indices), layout)
         store = Store(pointers, value, mask, equation.accumulates, comment=stores.comment(equation))
         return stores.only_if(presence(equation.target), store)
 
@@ -172,7 +175,3 @@ def _exists(store: TmaStore) -> Value:
 
 def _in_vectors(piece: Tile, element: Element) -> Value:
     return ops.constexpr("hopper.vector_layout", piece.width, element_type(element))
-
-
-def _converted(tile: Value, layout: Value) -> Value:
-    return ops.call(tile.type._replace(layout=layout), "gl.convert_layout", tile, layout)

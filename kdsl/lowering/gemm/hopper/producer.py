@@ -109,7 +109,7 @@ def _gather(shared: Shared, scope: Scope, operand: Operand, start: Value, term: 
     even = axes.is_even(summed, shared.body.settings.depth)
     axes.bind_axis(scope, summed, axes.lanes(term, shared.depth, along, layout), even, suffix, is_summed=True)
     indices = {*operand.own.members, *summed.members}
-    pointers, mask = memory.access(scope, buffer.load, indices, buffer.live)
+    pointers, mask = memory.access(operands.with_range_tests(scope, buffer.live), buffer.load, indices, buffer.live)
     if (window := operands.window(scope, buffer.load, summed, indices)) is not None:
         pointers = window
     scope.builder.call("hopper.gather", shared.call("in_slot", step.value, shared.tiles[buffer]), pointers, mask)

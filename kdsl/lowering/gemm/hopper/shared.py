@@ -127,7 +127,7 @@ class Shared:
         scheduler = TileScheduler(scope, body, s.rows, s.columns, splits, symbol("hopper.FLAT_LAYOUT"))
         step = builder.variable("step", 0)
         # A block's scale must cover the subtile, and a transposed tile must start on a multiple of 16 bytes.
-        may_move = not body.block_loops and not self.gemm.in_registers
+        may_move = not (body.block_loops or self.gemm.in_registers or body.tile_reductions)
         backs_left = backs_up(body) & formula.equal(body.columns.length % 8, 0) if may_move else expr.FALSE
         with self._tile_numbers(self.uniform(scheduler.count, "tiles"), step, turn) as at, ExitStack() as conditions:
             tile = scheduler.locate(scope, at, constant("GROUP", s.group), backs_up(body), backs_left)

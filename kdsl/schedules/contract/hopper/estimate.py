@@ -7,16 +7,19 @@ drains, so between tiles there is only the epilogue.
 from kdsl.cost.model import Estimate, fitted, overlapped, rate
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.estimate import GemmCost, lane_cycles, wgmma_width
-from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, WGMMA_ROWS, HopperGemm, Operand
-from kdsl.schedules.contract.model import TUNED, KLoop
+from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, SWIZZLE_BYTES, WGMMA_ROWS, HopperGemm, Operand
+from kdsl.schedules.contract.model import TUNED, KLoop, spans
 from kdsl.schedules.contract.packing import has_bit_fields
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Fusion
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, ZERO
-from kdsl.semantics.formula import Formula, config, gpu, maximum, minimum, type_bytes, where
+from kdsl.semantics.formula import Formula, config, gpu, largest, maximum, minimum, type_bytes, where
 
 _WAITS_WITH_SCALES = 0.8  # for each step at least, since a second step in an iteration does not hide their loads
+_MASKED_GATHER, _WORDS_ACROSS = 1.3, 1.3  # how much longer they take than plain gathers, and words along K
+_CACHED_INSTRUCTIONS = 6000  # of the epilogue's arithmetic, with which both consumers' code stays in the cache
+_FETCH_CYCLES = 4  # for an instruction that comes from L2
 _SPLIT_INSTRUCTIONS = 5  # for each sum in a step of 3xTF32, with its share of splitting the operands
 
 
@@ -31,7 +34,9 @@ class HopperCost(GemmCost):
         # The card's clock falls with the power that it draws, so loads cost time even where they are hidden.
         busy = fitted.gemm_hopper_steps * e.multiplying + fitted.gemm_hopper_load_power * e.loading
         busy += fitted.gemm_hopper_contention * e.computing
-        gathering = e.steps * fitted.gemm_hopper_gather_cycles * self._gemm.gathers
+        gathering = (
+            e.steps * fitted.gemm_hopper_gather_cycles * largest([ZERO, *map(self._issuing, self._gemm.operands)])
+        )
         steps = overlapped(busy, e.loading, e.computing, self._turn() / e.occupancy, gathering, e.fetching)
         storing = where(s.split > 1, fitted.gemm_hopper_partials * self._epilogue(), self._storing(steps))
         between = fitted.gemm_hopper_tile_cycles / e.occupancy + storing
@@ -56,7 +61,8 @@ class HopperCost(GemmCost):
         e = self._e
         idle = e.turns - e.tiles * self._body.settings.split / gpu.sms
         cycles = (e.turns - fitted.gemm_hopper_idle * idle) * e.tile
-        return self._launch(fitted.gemm_hopper_start_cycles + cycles, self._limits(e.turns), fitted.gemm_hopper_memory)
+        starting = fitted.gemm_hopper_start_cycles * (1 + self._body.rows.is_ragged)  # ranges are loaded first
+        return self._launch(starting + cycles, self._limits(e.turns), fitted.gemm_hopper_memory)
 
     def _storing(self, steps: Formula) -> Formula:
         """Each piece waits for the one before. Pointers wait for memory too, as far as the K loop does not hide it."""
@@ -65,7 +71,14 @@ class HopperCost(GemmCost):
         loaded = build.total(if_present(each.tensor, type_bytes(each.tensor.element)) for each in gemm.tile_loads)
         moved = (loaded + footprint.stored_bytes(self._body) * (not all(gemm.stores))) * s.rows * s.columns
         waiting = maximum(fitted.gemm_hopper_pointers * moved * self._sharing() * rate.clock / rate.memory - steps, 0)
-        return pieces * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue * self._epilogue() + waiting
+        working = maximum(fitted.gemm_hopper_epilogue * self._epilogue(), self._fetching_code())
+        return pieces * fitted.gemm_hopper_piece_cycles + working + waiting
+
+    def _fetching_code(self) -> Formula:
+        """Each consumer has its own copy of the epilogue, written out for all of a thread's results."""
+        g = self._gemm.geometry
+        own = self._arithmetic() * g.stacked * g.second / 2
+        return where(CONSUMERS * own > _CACHED_INSTRUCTIONS, _FETCH_CYCLES * own, 0)
 
     def _sharing(self) -> Formula:
         """The SMs that work at once."""
@@ -90,6 +103,12 @@ class HopperCost(GemmCost):
         moved = build.total(map(self._gemm.tile_bytes, buffers))
         return slow + fitted.gemm_hopper_load * moved * self._sharing() * rate.clock / rate.l2
 
+    def _issuing(self, operand: Operand) -> Formula:
+        """How long the producer takes for a step, against a plain gather. A window has a mask for each row."""
+        if not operand.is_gathered or not spans(operand.factor.live, operand.own):
+            return ONE if operand.is_gathered else ZERO
+        return _MASKED_GATHER * self._elements(operand) * TUNED.bytes / (CONSUMERS * WGMMA_ROWS * SWIZZLE_BYTES)
+
     def _gathering(self, operand: Operand) -> Formula:
         return fitted.gemm_hopper_gather * self._elements(operand) * TUNED.bytes * operand.is_gathered
 
@@ -99,7 +118,8 @@ class HopperCost(GemmCost):
     def _working_out(self, operand: Operand) -> Formula:
         factor, summed = operand.factor, operand.summed
         arithmetic = 0 if has_bit_fields(factor.value) else self._work.instructions([factor.value], operand.own, summed)
-        return self._elements(operand) * (fitted.gemm_hopper_unpack + arithmetic) / rate.lanes
+        unpacking = fitted.gemm_hopper_unpack * (_WORDS_ACROSS if operand.words else 1)
+        return self._elements(operand) * (unpacking + arithmetic) / rate.lanes
 
     def _elements(self, operand: Operand) -> Formula:
         s = self._body.settings

@@ -12,7 +12,8 @@ from kdsl.schedules.contract.hopper.model import (
 )
 from kdsl.schedules.contract.hopper.operands import scales_of
 from kdsl.schedules.contract.model import TUNED, points, spans
-from kdsl.schedules.plan import KnobRange
+from kdsl.schedules.nest.alignment import when_present
+from kdsl.schedules.plan import RESERVED_BYTES, KnobRange
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Knob
 from kdsl.semantics.formula import (
@@ -36,11 +37,11 @@ _TILES = (8, *range(16, 257, 16))
 _PROMOTED_TERMS = 128
 _MOST_FILLED_WAVES = 3  # after more, the last one is too small a part to be worth a compile
 _DRIFTING_STEPS = 32  # in a tile; with fewer, a counter costs more than it saves
+_LOCKED_STEPS = 128  # with more, tiles find each other's loads in L2 only if whole waves start together
 _REDONE_WIDTH = 64  # of a piece that has registers to be summed again, term by term
 _TILE_REGISTERS = 192  # of a consumer's thread, which leave enough for addresses
 _SPARE_BYTES = 3072  # of shared memory, for barriers and layout conversions
 _REDUCING_BYTES = 4096  # likewise, for reductions across warps
-_RESERVED_BYTES = 1024  # that the driver takes for each further program
 
 
 class HopperSpace:
@@ -213,7 +214,9 @@ class HopperSpace:
         gemm, (_, g), t = self._gemm, self._variables, TUNED
         lanes = self._totals * g.second * g.stacked
         if any(buffer.words or buffer.fields > 1 for buffer in gemm.buffers):
-            deepest = where(lanes <= 32, 256, where(g.second <= 128, 128, 64))
+            deepest = where(
+                (lanes <= 32) & any(buffer.words for buffer in gemm.buffers), 256, where(g.second <= 128, 128, 64)
+            )
             return minimum(deepest, maximum(build.op("&", t.length, -t.length), 64))
         return where((lanes <= 32) & (t.length >= 512) & ~gemm.adds_steps, 2, 1) * SWIZZLE_BYTES // t.bytes
 
@@ -231,7 +234,9 @@ class HopperSpace:
     def _grid(self) -> Formula:
         is_crowded = self._body.settings.split * TUNED.tiles > gpu.sms
         # With a fixed order, uneven tiles that share an operand drift too far apart to find it in L2.
-        drifts = is_crowded & (TUNED.steps >= _DRIFTING_STEPS) & self._body.rows.is_ragged
+        drifts = (
+            is_crowded & (TUNED.steps >= _DRIFTING_STEPS) & (TUNED.steps <= _LOCKED_STEPS) & self._body.rows.is_ragged
+        )
         drifts |= is_crowded & any(each.starts or each.ends for each in self._body.k_loops)
         return where(self._fits_in_pairs() & is_crowded, "paired", where(drifts, "dynamic", "persistent"))
 
@@ -295,13 +300,13 @@ class HopperSpace:
         """The shared memory through which results are stored, if the main part has so many pieces."""
         g = self._gemm.geometry
         lanes = build.total(g.pieces(pieces)[:STAGING_BUFFERS])
-        s, loaded = self._body.settings, [type_bytes(each.tensor.element) for each in self._gemm.tile_loads]
-        each = footprint.stored_bytes(self._body) + (where(s.swap, maximum(*loaded), 0) if loaded else ZERO)
-        return CONSUMERS * WGMMA_ROWS * lanes * each
+        s, tensors = self._body.settings, [each.tensor for each in self._gemm.tile_loads]
+        loaded = (where(s.swap | (g.pingpong & when_present(e)), type_bytes(e.element), 0) for e in tensors)
+        return CONSUMERS * WGMMA_ROWS * lanes * (footprint.stored_bytes(self._body) + largest([ZERO, *loaded]))
 
     def _spare_bytes(self) -> Formula:
         reduces = TRUE if self._body.tile_reductions else FALSE
-        return _SPARE_BYTES + _RESERVED_BYTES * (self._body.settings.resident - 1) + where(reduces, _REDUCING_BYTES, 0)
+        return _SPARE_BYTES + RESERVED_BYTES * (self._body.settings.resident - 1) + where(reduces, _REDUCING_BYTES, 0)
 
 
 def _suits_first(tile: Formula) -> Formula:
