@@ -5,6 +5,7 @@ from kdsl.device.hopper.gemm import *  # noqa: F403
 from kdsl.device.hopper.gemm_tiles import *  # noqa: F403
 from kdsl.device.hopper.handoff import *  # noqa: F403
 from kdsl.device.hopper.mma import *  # noqa: F403
+from kdsl.device.hopper.permuted_terms import *  # noqa: F403
 from kdsl.device.hopper.random import *  # noqa: F403
 from kdsl.device.hopper.ring import *  # noqa: F403
 from kdsl.device.hopper.row_tiles import *  # noqa: F403

@@ -8,10 +8,11 @@ from kdsl.ir import ops
 from kdsl.ir.values import I32, Operand, Type, Value, lift
 from kdsl.lowering import memory
 from kdsl.lowering.casts import converted, widened
-from kdsl.lowering.parameters import constant, element_type, pointer, stride
+from kdsl.lowering.parameters import constant, element_type, flag, pointer, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time, lower_value
 from kdsl.schedules.contract.exactness import RoundingError, half_factors, is_exact
+from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.packing import BitFields, Repeat, is_look_up
 from kdsl.semantics import expr
 from kdsl.semantics.dtypes import Element
@@ -79,10 +80,18 @@ def _unpacked(scope: Scope, node: BitFields, dtype: Value, function: str, *furth
     if scope.launch.tiling.dimensions[node.fine] == 0:  # each lane has its word, and takes one field of it
         own = function.replace("kl.unpack", "hopper.own_fields")
         return ops.call(words.type._replace(dtype=dtype), own, words, node.shifts, node.bits, *further[:-1])
-    if node.shifts[2:]:  # in Gluon, a thread unpacks only the pairs of terms that wgmma wants from it
-        words = ops.named("pairs", ops.call(words.type, "hopper.for_each_pair", words, terms.shape[1], node.pair_step))
-    fields = _along(scope, node, words, dtype, function, node.shifts[:2], node.bits, 1, *further)
-    return ops.call(fields.type._replace(layout=terms.layout), "hopper.as_terms", fields)
+
+    def as_terms(relabel: str, tile: Value, shifts: tuple[int, ...]) -> Value:
+        fields = _along(scope, node, tile, dtype, function, shifts, node.bits, 1, *further)
+        return ops.call(fields.type._replace(layout=terms.layout), relabel, fields)
+
+    pairs = words
+    if node.shifts[2:]:  # a thread unpacks only the pairs of terms that wgmma wants from it
+        pairs = ops.named("pairs", ops.call(words.type, "hopper.for_each_pair", words, terms.shape[1], node.pair_step))
+    gemm = scope.launch.body
+    assert isinstance(gemm, HopperGemm)
+    permuted = as_terms("hopper.as_permuted_terms", words, node.paired_shifts or ())
+    return ops.choose(flag("PERMUTES", gemm.permutes), permuted, as_terms("hopper.as_terms", pairs, node.shifts[:2]))
 
 
 def _decoded(scope: Scope, node: LookupTable, element: Element) -> Value:

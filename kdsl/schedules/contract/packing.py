@@ -79,6 +79,14 @@ class BitFields(Repeat):
         steps = {later - earlier for earlier, later in zip(self.shifts, self.shifts[2:], strict=False)} or {0}
         return min(steps) if len(steps) == self.inner == 1 and min(steps) >= 0 else None
 
+    @property
+    def paired_shifts(self) -> tuple[int, ...] | None:
+        """Those of the eight 4-bit fields in 32 bits, if each of the first four lies 16 bits below the fourth after."""
+        shifts = [4 * first + each for first in range(0, 8, len(self.shifts)) for each in self.shifts]
+        is_paired = self.bits == 4 and self.inner == 1 and sorted(shifts) == [*range(0, 32, 4)]
+        pairs = list(zip(shifts[:4], shifts[4:], strict=False))
+        return sum(pairs, ()) if is_paired and all(high == low + 16 for low, high in pairs) else None
+
 
 def has_bit_fields(root: Expr) -> bool:
     return any(isinstance(node, BitFields) for node in walk(root))

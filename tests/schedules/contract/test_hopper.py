@@ -113,6 +113,8 @@ CASES = [
     ("triangular", {"T": "bf16", "M": 1304, "N": 1800}, (128, 128), DYNAMIC),
     ("head_norm", {"T": "bf16", "M": 2900, "H": 7, "D": 72, "K": 328}, (128, 128), WHOLE_ROWS | PINGPONG),
     ("layer_norm_after", SMALL | {"T": "f16", "N": 120}, (128, 128), WHOLE_ROWS),
+    ("int4_linear", {"T": "f16", "M": 13, "N": 40000, "K": 1184, "Z": 32}, (16, 128, 128), {"grid": "paired"}),
+    ("wide_words", {"M": 7, "N": 528, "K": 2080}, (8, 256, 128), {"split": 3}),
     ("router", SMALL | {"T": "f16", "N": 40}, (256, 64), WHOLE_ROWS | {"split": 2}),
 ]
 

@@ -22,8 +22,8 @@ def produce(shared: Shared) -> None:
         for steps in loops:
             with shared.each_step(scope, steps, step) as at:
                 _fill_slot(shared, scope, steps.loop, tile, ZERO if shared.body.block_loops else at, step)
-                _split_last(shared, step, at > steps.first)
-            _split_last(shared, step, steps.end > steps.first)
+                _prepare_last(shared, step, at > steps.first)
+            _prepare_last(shared, step, steps.end > steps.first)
 
 
 def _fill_slot(shared: Shared, scope: Scope, loop: KLoop, tile: Tile, term: Value, step: Variable) -> None:
@@ -43,12 +43,15 @@ def _fill_slot(shared: Shared, scope: Scope, loop: KLoop, tile: Tile, term: Valu
         builder.call("hopper.commit_gathers", shared.ring, step)
 
 
-def _split_last(shared: Shared, step: Variable, exists: Value) -> None:
-    """For 3xTF32. It takes the step before, whose tiles have had time to arrive."""
+def _prepare_last(shared: Shared, step: Variable, exists: Value) -> None:
+    """Splits or permutes the second operand of the step before, whose tiles have had time to arrive."""
     builder = shared.scope.builder
     if shared.splits_f32 is not FALSE:
         with builder.only_if(shared.splits_f32), builder.only_if(exists):
             builder.call("hopper.store_errors", shared.ring, step - 1, shared.second_tiles, shared.errors)
+    if shared.permutes is not FALSE:
+        with builder.only_if(shared.permutes), builder.only_if(exists):
+            builder.call("hopper.permute_terms", shared.ring, step - 1, shared.second_tiles, shared.permuted)
 
 
 def _prefetch_side_loads(shared: Shared, outer: Scope, operand: Operand, start: Value, term: Value) -> None:

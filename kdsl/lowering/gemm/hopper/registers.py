@@ -39,7 +39,8 @@ class RegisterOperand:
             tile = shared.first_operand(buffer, step, self._subtiles.start(stack))
             type = self._type(buffer.load, shared.depth_of(buffer))
             read = ("hopper.load_words", tile, shared.depth) if buffer.fields > 1 else (".load", tile, type.layout)
-            loaded = ops.effect(*read, type=type)
+            words = shared.whole_words(buffer, step, self._subtiles.start(stack), type)
+            loaded = ops.choose(shared.permutes, words, ops.effect(*read, type=type))
             _define(scope, buffer.load, scope.builder.define(buffer.load.tensor.name, loaded))
         for number, (load, group) in enumerate(operand.side_loads):
             assert self.ahead is not None

@@ -60,6 +60,10 @@ class Shared:
         if self.splits_f32 is not FALSE:
             errors = ops.effect("hopper.make_error_ring", self.second_tiles)
             self.errors = builder.define("errors", ops.choose(self.splits_f32, errors, ()))
+        self.permutes = flag("PERMUTES", gemm.permutes)
+        if self.permutes is not FALSE:
+            permuted = ops.effect("hopper.make_permuted_ring", self.ring)
+            self.permuted = builder.define("permuted", ops.choose(self.permutes, permuted, ()))
         if gemm.tile_counter is not None:
             queue = ops.effect("hopper.make_tile_queue", INT, CONSUMERS)
             self._queue = builder.define("queue", ops.choose(presence(gemm.tile_counter), queue, ()))
@@ -216,12 +220,19 @@ class Shared:
 
     def wait_full(self, step: Value) -> None:
         self.scope.builder.call("hopper.wait_full", self.ring, step, not self.gemm.gathers)
+        if self.permutes is not FALSE:
+            with self.scope.builder.only_if(self.permutes):
+                self.scope.builder.call("hopper.wait_full", self.permuted, step, True)
 
     def first_operand(self, buffer: Buffer, step: Value, start: Value) -> Value:
         place = step, self.tiles[buffer], start, self.transposed(buffer)
         if buffer.fields > 1:
             return self.call("first_words", *place, lift(buffer.fields))
         return self.call("first_operand", *place)
+
+    def whole_words(self, buffer: Buffer, step: Value, start: Value, type: Type) -> Value:
+        place = step, self.tiles[buffer], start, self.transposed(buffer)
+        return ops.effect("hopper.whole_words", self.ring, *place, type=type)
 
     def parts_in_slot(self, buffer: Buffer, step: Value) -> Value:
         return self.call("parts_in_slot", step, self.tiles[buffer], self.sizes(buffer))

@@ -19,7 +19,7 @@ from kdsl.schedules.contract.hopper.model import (
     Sum,
     TmaStore,
 )
-from kdsl.schedules.contract.hopper.operands import conditions, operands_of, splits_f32
+from kdsl.schedules.contract.hopper.operands import conditions, may_permute, operands_of, splits_f32
 from kdsl.schedules.contract.hopper.space import SCALED_COLUMNS, HopperSpace
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
@@ -130,7 +130,7 @@ def _as_hopper_gemm(body: Contraction, rewriter: Rewriter) -> HopperGemm | None:
     geometry = Geometry(body.settings, pingpong, WIDTHS[:2] if promotes is TRUE else WIDTHS)
     stores = tuple(_stores(each, body, geometry, rewriter.prover) for each in body.equations)
     promotes = promotes if promotes in (TRUE, FALSE) else HOPPER.promotes > 0
-    return HopperGemm(body, geometry, sums, stores, promotes, splits, _tile_counter(body, rewriter))
+    return HopperGemm(body, geometry, sums, stores, promotes, splits, may_permute(sums), _tile_counter(body, rewriter))
 
 
 def _as_sum(body: Contraction, loop: KLoop | BlockLoop, total: Reduce, prover: Prover) -> Sum | None:

@@ -125,6 +125,7 @@ class HopperGemm:
     stores: tuple[TmaStore | None, ...]  # for each equation
     promotes: Formula  # whether each step's sum is added outside the tensor cores
     splits_f32: Formula  # whether each product takes three of tf32
+    may_permute: Formula  # whether 4-bit codes may be taken in the order that is quickest to unpack
     tile_counter: Tensor | None  # from which programs may take their tiles, if some take longer than others
 
     @property
@@ -180,6 +181,11 @@ class HopperGemm:
     def adds_steps(self) -> Formula:
         """Whether a consumer waits for each step's product, and adds it to the sum itself."""
         return self.promotes | self.splits_f32
+
+    @property
+    def permutes(self) -> Formula:
+        """The producer then permutes the other operand, so that must have few rows."""
+        return self.may_permute & (self.geometry.second <= 16) & (self.contraction.settings.depth >= 128)
 
     @property
     def may_join(self) -> Formula:

@@ -1,6 +1,6 @@
 """How each operand of a Hopper GEMM reaches wgmma, and the calls whose types and layouts allow that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.analysis.operands import element_in_dot, stored_choices, when_i8
@@ -13,7 +13,7 @@ from kdsl.schedules.contract.space import fits_i32
 from kdsl.schedules.contract.tma import Tile, tma_load
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES
-from kdsl.semantics.expr import TRUE, Const, Expr, Index, Load, loads_in
+from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Load, loads_in
 from kdsl.semantics.formula import Formula, equal, gpu, type_name, where
 from kdsl.semantics.graph import descend
 from kdsl.semantics.prover import Prover
@@ -66,7 +66,7 @@ def _from_registers(
     groups = {group.coarse: group for group in dot.lane_groups}
     tile = body.settings.rows if is_left else body.settings.columns
     buffers, side_loads = list[Buffer](), list[tuple[Load, LaneGroup | None]]()
-    for node in descend([factor.value], lambda each: () if isinstance(each, Load | Repeat) else each.children):
+    for node in _parts(factor.value):
         if isinstance(node, Repeat | LookupTable) and not _suits_registers(node, own, loop.axis):
             return None
         if isinstance(node, BitFields | Load) and spans(node, own, loop.axis):
@@ -109,8 +109,7 @@ def _suits_registers(node: Repeat | LookupTable, own: Axis, summed: Axis) -> boo
         return _is_one_field_a_thread(node, own)
     if isinstance(node, BitFields) and node.pair_step is None:
         return False
-    inside = descend([node.value], lambda each: () if isinstance(each, Load | Repeat) else each.children)
-    return all(_is_one_field_a_thread(each, own) for each in inside if isinstance(each, Index | Repeat))
+    return all(_is_one_field_a_thread(each, own) for each in _parts(node.value) if isinstance(each, Index | Repeat))
 
 
 def _is_one_field_a_thread(node: Expr, own: Axis) -> bool:
@@ -130,6 +129,33 @@ def scales_of(total: Sum, index: Index) -> list[Load]:
     """What a block's term loads afresh for each block."""
     inside = set(loads_in(*total.dot.matmuls))
     return [each for each in _outermost_loads(total.term) if index in each.axes and each not in inside]
+
+
+def may_permute(sums: Sequence[Sum]) -> Formula:
+    """Whether each 32 terms may change places: only 4-bit codes and one stored operand tell them apart."""
+    computed = [each for total in sums for each in (total.left, total.right) if each.in_registers]
+    stored = {each for total in sums for each in (total.left, total.right) if not each.in_registers}
+    if not computed or len(stored) > 1 or not all(map(_has_only_codes, computed)):
+        return FALSE
+    (other,), buffers = stored, [buffer for each in computed for buffer in each.buffers]
+    groups = [group for each in computed for _, group in each.side_loads if group]
+    lengths = other.summed.length, *(number for each in groups for number in (each.run, *each.steps))
+    across = (each.transposed for each in (*other.buffers, *buffers) if each.words is None or each.words.narrowest < 4)
+    return build.all_of(equal(each % 32, 0) for each in lengths) & ~build.any_of(across) & (not other.is_gathered)
+
+
+def _has_only_codes(operand: Operand) -> bool:
+    """Whether whatever differs from term to term is a field that fills its word, with another 16 bits from it."""
+    nodes = list(_parts(operand.factor.value))
+    fields = [each for each in nodes if isinstance(each, BitFields)]
+    fills_words = all(e.words and e.words.run is Const(2 * e.words.narrowest) for e in operand.buffers)
+    has_others = any(isinstance(e, Index | LookupTable | Load) and spans(e, operand.summed) for e in nodes)
+    return fills_words and not has_others and operand.factor.kept is TRUE and all(e.paired_shifts for e in fields)
+
+
+def _parts(value: Expr) -> Iterator[Expr]:
+    """An operand's nodes, down to its loads and what its runs share."""
+    return iter(descend([value], lambda each: () if isinstance(each, Load | Repeat) else each.children))
 
 
 def splits_f32(dot: Dot) -> Formula:

@@ -150,7 +150,7 @@ class HopperSpace:
         """A consumer has one subtile and takes one step at a time. wgmma cannot transpose its second operand."""
         s, g = self._variables
         is_single = equal(g.stacked * g.parts * config.unroll * s.resident, 1) & equal(s.depth * 4, SWIZZLE_BYTES)
-        return is_single & (s.stages > 2) & ~where(s.swap, self._lies_across(True), self._lies_across(False))
+        return is_single & ~where(s.swap, self._lies_across(True), self._lies_across(False))
 
     def _lies_across(self, is_left: bool) -> Formula:
         return build.any_of(e.transposed for e, each in self._gemm.buffers.items() if each.is_left == is_left)
