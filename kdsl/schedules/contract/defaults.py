@@ -65,13 +65,13 @@ class Defaults:
         sizes = [fit(t.height, minimum(limit, most)) for limit in (128, 64, tallest)]
         if self._body.owner is not None:  # a segment that is longer than its tile loads the other operand again
             sizes.append(fit(2 * t.height, minimum(128, most)))
-        sizes += [where(self._is_skinny(), fit(t.height, each), sizes[0]) for each in (16, 32)]
+        sizes.append(where(self._is_skinny(), 16, sizes[0]))
         return tuple(maximum(each, 16) for each in sizes)
 
     def _is_skinny(self) -> Formula:
         """Whether long rows meet few columns, as in LoRA. Low tiles then fill the GPU with no split-K to merge."""
         _, t = self._variables
-        is_long = (t.batches * t.height >= 1024) & (t.height > 32) & (t.length >= 8 * _STREAMING_DEPTH)
+        is_long = (t.batches * t.height >= 12 * gpu.sms) & (t.height > 32) & (t.length >= 8 * _STREAMING_DEPTH)
         return self._is_plain() & is_long & (t.width <= 32)
 
     def _is_plain(self) -> Formula:
@@ -79,7 +79,7 @@ class Defaults:
         return gpu.tma & _IS_ROOMY & ~t.needs_work & ~t.is_narrow & equal(t.bytes, 2)
 
     def _streams_rows(self) -> Formula:
-        return self._is_skinny() & (self._body.settings.rows <= 32)
+        return self._is_skinny() & equal(self._body.settings.rows, 16)
 
     def _columns(self) -> tuple[Formula, ...]:
         """The default is the widest that still gives about a tile for each SM."""

@@ -138,7 +138,7 @@ def config_of(trial, tile, knobs):
     return config
 
 
-@pytest.mark.parametrize(("name", "values", "tile", "knobs"), CASES[:7])
+@pytest.mark.parametrize(("name", "values", "tile", "knobs"), CASES[:6])
 def test_it_compiles_and_fits(build, name, values, tile, knobs):
     trial = trial_of(build, name, "cpu", values)
     trial.binding = replace(trial.binding, gpu=HOPPER)

@@ -18,7 +18,9 @@ from kdsl.semantics.formula import Formula, config, gpu, largest, maximum, minim
 
 _WAITS_WITH_SCALES = 0.8  # for each step at least, since a second step in an iteration does not hide their loads
 _MASKED_GATHER, _WORDS_ACROSS = 1.3, 1.3  # how much longer they take than plain gathers, and words along K
-_CACHED_INSTRUCTIONS = 6000  # of the epilogue's arithmetic, with which both consumers' code stays in the cache
+_SMALL_REDUCED_TILES = 1.4  # how much longer their steps take, over many waves of an epilogue reduction
+_CACHED_INSTRUCTIONS = 5000  # of the epilogue's arithmetic, with which both consumers' code stays in the cache
+_REDOING_INSTRUCTIONS = 16  # of code for each result that may be summed again
 _FETCH_CYCLES = 4  # for an instruction that comes from L2
 _SPLIT_INSTRUCTIONS = 5  # for each sum in a step of 3xTF32, with its share of splitting the operands
 
@@ -38,6 +40,8 @@ class HopperCost(GemmCost):
             e.steps * fitted.gemm_hopper_gather_cycles * largest([ZERO, *map(self._issuing, self._gemm.operands)])
         )
         steps = overlapped(busy, e.loading, e.computing, self._turn() / e.occupancy, gathering, e.fetching)
+        if self._body.tile_reductions:
+            steps *= where((s.rows * s.columns <= 128 * 128) & (e.turns > 8), _SMALL_REDUCED_TILES, 1)
         storing = where(s.split > 1, fitted.gemm_hopper_partials * self._epilogue(), self._storing(steps))
         between = fitted.gemm_hopper_tile_cycles / e.occupancy + storing
         # With ping-pong an epilogue takes twice as long, and all but the last run under the other consumer's K loop.
@@ -75,10 +79,13 @@ class HopperCost(GemmCost):
         return pieces * fitted.gemm_hopper_piece_cycles + working + waiting
 
     def _fetching_code(self) -> Formula:
-        """Each consumer has its own copy of the epilogue, written out for all of a thread's results."""
+        """Each consumer has its own copy of the epilogue, written out for all of a thread's results.
+
+        Without ping-pong, both fetch theirs at once.
+        """
         g = self._gemm.geometry
-        own = self._arithmetic() * g.stacked * g.second / 2
-        return where(CONSUMERS * own > _CACHED_INSTRUCTIONS, _FETCH_CYCLES * own, 0)
+        own = (self._arithmetic() + _REDOING_INSTRUCTIONS * self._body.may_redo_sums) * g.stacked * g.second / 2
+        return where(CONSUMERS * own > _CACHED_INSTRUCTIONS, _FETCH_CYCLES * own * where(g.pingpong, 1, CONSUMERS), 0)
 
     def _sharing(self) -> Formula:
         """The SMs that work at once."""

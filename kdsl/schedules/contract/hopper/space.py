@@ -37,7 +37,6 @@ _TILES = (8, *range(16, 257, 16))
 _PROMOTED_TERMS = 128
 _MOST_FILLED_WAVES = 3  # after more, the last one is too small a part to be worth a compile
 _DRIFTING_STEPS = 32  # in a tile; with fewer, a counter costs more than it saves
-_LOCKED_STEPS = 128  # with more, tiles find each other's loads in L2 only if whole waves start together
 _REDONE_WIDTH = 64  # of a piece that has registers to be summed again, term by term
 _TILE_REGISTERS = 192  # of a consumer's thread, which leave enough for addresses
 _SPARE_BYTES = 3072  # of shared memory, for barriers and layout conversions
@@ -234,9 +233,7 @@ class HopperSpace:
     def _grid(self) -> Formula:
         is_crowded = self._body.settings.split * TUNED.tiles > gpu.sms
         # With a fixed order, uneven tiles that share an operand drift too far apart to find it in L2.
-        drifts = (
-            is_crowded & (TUNED.steps >= _DRIFTING_STEPS) & (TUNED.steps <= _LOCKED_STEPS) & self._body.rows.is_ragged
-        )
+        drifts = is_crowded & (TUNED.steps >= _DRIFTING_STEPS) & self._body.rows.is_ragged
         drifts |= is_crowded & any(each.starts or each.ends for each in self._body.k_loops)
         return where(self._fits_in_pairs() & is_crowded, "paired", where(drifts, "dynamic", "persistent"))
 
