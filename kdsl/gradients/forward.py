@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, summand_of, widest
 from kdsl.diagnostics import Span
@@ -35,6 +36,7 @@ from kdsl.semantics.names import python_name
 from kdsl.semantics.reducers import over, picked_by
 from kdsl.semantics.signature import prover_of
 from kdsl.semantics.states import State
+from kdsl.transforms.canonical.groups import with_positive_groups
 from kdsl.transforms.rewriter import Rewriter
 
 _MOST_COMPARED = 16  # picks, beyond which comparing each point with them all takes longer than its store
@@ -46,6 +48,7 @@ class Forward:
         self.kernel, self.span, self.prover = kernel, span, prover_of(kernel)
         self.names = Names({node: origin.let_name for node, origin in kernel.origins.items() if origin.let_name})
         equations = with_state_for_each_reader(kernel.differentiable, Rewriter(kernel))  # so its adjoint is a matrix
+        equations = tuple(replace(each, value=self.names.rewritten(each.value, self._in_groups)) for each in equations)
         self.written = [with_plain_ranges(with_masks(each, self.names), self.prover, self.names) for each in equations]
         self.equations = with_idle_maxima_detached(
             [with_logsumexp(each, self.names) for each in self.written], self.names
@@ -59,6 +62,9 @@ class Forward:
         self.picks |= {picked_by(each): each for each in self.reducers if isinstance(each, Selection)}
         declared = (*kernel.type_variables, *kernel.parameters, *(each.target for each in equations))
         self.taken = {*map(python_name, kernel.sizes), *(python_name(each.name) for each in declared)}
+
+    def _in_groups(self, _: Expr, node: Expr) -> Expr:
+        return with_positive_groups(node, self.prover)
 
     def claim(self, name: str) -> str:
         """A name for a tensor or an option that no other has, in the forward or in any kernel derived from it."""

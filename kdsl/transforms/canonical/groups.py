@@ -4,23 +4,54 @@ It is two indices where a reducer has one value for each group, and otherwise on
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.subscripts import as_division, count_blocks, linear_in
-from kdsl.semantics.build import refolded
-from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Load, Reduce, loads_in, reducers_in, reduces, walk
+from kdsl.semantics import build
+from kdsl.semantics.expr import (
+    F32,
+    ONE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    loads_in,
+    reducers_in,
+    reduces,
+    rewrite,
+    walk,
+)
 from kdsl.semantics.kernel import Equation, expressions_of, map_equation
 from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.prover import Prover
 from kdsl.transforms.canonical.binders import substituted
 from kdsl.transforms.flattening import indices_along
 from kdsl.transforms.rewriter import Equations, Rewriter
 
+_WHEN_EMPTY = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf, "logsumexp": -math.inf}
 _FEWEST_MEMBERS = 4  # with fewer, repeating a reducer costs less than a tile with so short a side
 
 
+def with_positive_groups(node: Expr, prover: Prover) -> Expr:
+    """`sum(i < Z: x[n // Z * Z + i])` is empty unless the option `Z` is positive, so inside it may be taken to be."""
+    if not isinstance(node, Reduce) or node.kind not in _WHEN_EMPTY or not node.types == node.body.types == F32:
+        return node
+    divisors = {found[2] for found in map(as_division, walk(node.body)) if found}.difference(walk(*node.reach))
+    for run in (each.hi for each in node.indices if each.lo is ZERO and each.hi in divisors):
+        if not prover.nonnegative(run):
+            positive = rewrite(node, {run: build.op("maximum", run, ONE)}.get)
+            return build.select(run > 0, positive, Const(_WHEN_EMPTY[node.kind]))
+    return node
+
+
 def canonical_groups(equations: Equations, rewriter: Rewriter) -> Equations:
+    equations = rewriter.apply(equations, lambda node: with_positive_groups(node, rewriter.prover))
     for equation in equations:
         for subscript in equation.subscripts:
             for group, member in itertools.permutations(sorted(subscript.axes, key=equation.indices.index), 2):
@@ -86,7 +117,7 @@ def _split(
         return equation
     parts = {("//", index, member.hi): block, ("%", index, member.hi): member}
     changes: dict[Expr, Expr] = {node: parts[found] for node in nodes if (found := as_division(node)) in parts}
-    folded = map_equation(equation, lambda part: refolded(part, changes))
+    folded = map_equation(equation, lambda part: build.refolded(part, changes))
     return in_blocks(folded, index, block, member, is_whole, rewriter)
 
 
