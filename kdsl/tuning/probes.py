@@ -31,6 +31,8 @@ from kdsl.tuning.trial import Trial
 _MOST_INTERPRETED, _MOST_ON_A_GPU = (2**22, 2**24, 512), (2**26, 2**32, 2**24)
 # On so small a GPU, a small call takes several waves of programs, and several tiles where there is no knob for them.
 _SMS, _TILE = 3, 512
+# Any other loop nest may rely on its condition, as `flat` does on contiguous tensors.
+_FALLBACKS = {"looped", "snapshot"}
 
 
 class Probes:
@@ -178,8 +180,9 @@ class _TrialOn(Trial):
 
 
 def _with_general_everywhere(plan: Plan, built: runtime.Kernel) -> runtime.Kernel:
-    """The general schedule is right for every call, so it need not be checked only on the huge ones that it gets."""
-    general = {each.name for each in plan.variants if all(launch.body is None for launch in each.launches)}
+    """A fallback is right for every call, so it need not be checked only on the huge ones that it gets."""
+    nests = {each.name for each in plan.variants if all(launch.body is None for launch in each.launches)}
+    general = nests & _FALLBACKS
     built = copy.copy(built)
     built.variants = tuple(replace(each, applies="True") if each.name in general else each for each in built.variants)
     return built

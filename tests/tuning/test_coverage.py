@@ -22,6 +22,15 @@ PRODUCT = """
     kernel f(x: f32[M, K], w: f32[N, K]) -> (y: f32[M, N]):
         y[m, n] = sum(k: x[m, k] * w[n, k])
 """
+TOTAL = """
+    kernel f(x: f32[N], const total = true) -> (y: f32[N], z: f32[] if total):
+        y[n] = x[n]
+        z = sum(n: x[n])
+"""
+DOUBLE = """
+    kernel f(x: f32[M, N]) -> (y: f32[M, N]):
+        y[m, n] = 2 * x[m, n]
+"""
 
 
 @pytest.fixture
@@ -132,3 +141,11 @@ def test_the_sides_of_a_threshold_are_sizes_that_the_kernel_accepts(build):
     calls = Calls(kernel, function, gpu.describe(torch.device("cpu")))
     found = calls.thresholds(replace(variant, launches=()), reference.small_cases(kernel)[0])
     assert [(each.name, each.sides) for each in found] == [("N", (480, 528))]
+
+
+@pytest.mark.parametrize(("text", "variant"), [(TOTAL, "tiled"), (DOUBLE, "flat")], ids=["tiled", "flat"])
+def test_a_variant_is_run_only_on_the_calls_that_it_serves(checked, text, variant):
+    """One leaves out an output that is not wanted, and the other takes its tensors to be contiguous."""
+    passed, printed = checked(text)
+    assert passed, printed
+    assert variant in printed.partition("f: ")[2].partition(" on ")[0]
