@@ -1,26 +1,24 @@
 """Checks a kernel's statements into equations, each with its whole domain."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kdsl.diagnostics import ErrorList, Span, SpecError, error, suggest
 from kdsl.semantics import build, casts
 from kdsl.semantics.elaborate import Elaborator
-from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Given, Index, Load, Size, axes_in_order, conjuncts
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Given, Index, Load, axes_in_order, conjuncts
 from kdsl.semantics.kernel import Equation, Origin, Requirement
 from kdsl.semantics.names import Let, Place, Scope
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
+from kdsl.semantics.ranges import NotYetKnown, infer_ranges
 from kdsl.semantics.recurrences import Definition, Form, check_states, infer_timings
 from kdsl.semantics.signature import static_value
 from kdsl.semantics.states import State
 from kdsl.syntax import habits, tree
 
 _Statements = tuple[tree.Node, ...]
-
-
-class _NotYetKnown(Size):
-    """An index's range in the survey. It is named after the let whose own index that is, if any."""
+_Subscripted = tree.Subscript | tree.Equation | tree.Let | tree.State
 
 
 class Body:
@@ -47,7 +45,7 @@ class Body:
         self._lets: list[tuple[tree.Let, Place]] = []
         self._errors = ErrorList()
         parts = tree.descendants(*statements)
-        accesses = (part for part in parts if isinstance(part, tree.Subscript | tree.Equation | tree.Let | tree.State))
+        accesses = (part for part in parts if isinstance(part, _Subscripted))
         names = frozenset(each.text for part in accesses for each in part.subscripts if isinstance(each, tree.Name))
         place = Place(scope.new_child(), range_of=range_of, subscripts=names)
         if self._forms:
@@ -208,14 +206,14 @@ def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:
     }
 
     def unknown(name: tree.Name) -> Expr:
-        return _NotYetKnown(owners.get(name, ""))
+        return NotYetKnown(owners.get(name, ""))
 
     forms, earlier = {each.name.text: Form() for each in _states_in(statements)}, dict[str, Form]()
     while forms != earlier:  # a state that one pass finds to be a float may make a float of another
         found = Body(statements, scope, prover, unknown, forms, only_states=True).definitions
         forms, earlier = {each.state.name: each.form(forms[each.state.name]) for each in found}, forms
     survey = Body(statements, scope, prover, unknown, forms)
-    ranges = _through_states(_infer_ranges(survey.elaborator), survey.elaborator)
+    ranges = infer_ranges(survey.elaborator)
     survey.check_unused_lets()
     timings = infer_timings(survey.definitions, survey.equations, survey.locate)
     forms = {name: replace(form, timing=timings[name]) for name, form in forms.items()}
@@ -228,9 +226,11 @@ def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:
         if name.text in lets:
             hint = f"it is known only inside the block of line {lets[name.text].span.line}; move it out"
             raise error(f"let '{name.text}' is not known here", name.span, hint)
-        bound_it = f"write {name.text} < N in a for or a reducer, or use it as a whole subscript"
+        otherwise = f"write {name.text} < N in a for or a reducer, or use it as a whole subscript"
+        if not _is_used_as_index(name.text, parts):
+            otherwise = f"add it to the signature, or define it with let; for an index, {otherwise}"
         habit = habits.for_value(name.text) or habits.for_type(name.text)
-        hint = habit or suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
+        hint = habit or suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], otherwise)
         raise error(f"'{name.text}' is not a known name, and as an index it has no range", name.span, hint)
 
     body = Body(statements, scope, prover, range_of, forms)
@@ -238,33 +238,8 @@ def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:
     return body
 
 
-def _through_states(ranges: dict[tuple[str, str], Expr], survey: Elaborator) -> dict[tuple[str, str], Expr]:
-    """An index that no tensor gives a range takes that of the index which it stands for in a read of a state."""
-
-    def end_of(index: Index) -> Expr | None:
-        if isinstance(index.hi, _NotYetKnown):
-            return ranges.get((index.hi.name, index.name))
-        return index.hi if index.lo is ZERO and index.hi.is_static else None
-
-    pairs = [each for pair in dict.fromkeys(survey.state_subscripts) for each in (pair, pair[::-1])]
-    known = -1
-    while known != (known := len(ranges)):
-        for index, other in pairs:
-            if isinstance(index.hi, _NotYetKnown) and (end := end_of(other)) is not None:
-                ranges.setdefault((index.hi.name, index.name), end)
-    return ranges
-
-
-def _infer_ranges(survey: Elaborator) -> dict[tuple[str, str], Expr]:
-    first_uses: dict[tuple[str, str], tuple[Expr, tree.Node]] = {}
-    for index, size, node, is_offsets in sorted(survey.whole_subscripts, key=lambda use: use[-1]):
-        if not isinstance(index.hi, _NotYetKnown):
-            continue
-        first_size, first_node = first_uses.setdefault((index.hi.name, index.name), (size, node))
-        if is_offsets and survey.prover.equal(size, first_size + 1):
-            continue  # the index runs over the segments, and there is one more offset than those
-        if size is not first_size and not survey.prover.equal(size, first_size):
-            message = f"index '{index.name}' runs over {show(size)} here, but over {show(first_size)}"
-            hint = f"give both dimensions one size, or bound the index: for {index.name} < {show(first_size)}"
-            raise error(f"{message} on line {first_node.span.line}", node.span, hint)
-    return {name: size for name, (size, _) in first_uses.items()}
+def _is_used_as_index(name: str, parts: Sequence[tree.Node]) -> bool:
+    """Whether a domain lists the name, or a subscript uses it."""
+    listed = [part.index for part in parts if isinstance(part, tree.Binder)]
+    subscripts = [each for part in parts if isinstance(part, _Subscripted) for each in part.subscripts]
+    return any(isinstance(each, tree.Name) and each.text == name for each in tree.descendants(*listed, *subscripts))

@@ -12,7 +12,7 @@ from kdsl.diagnostics import Span, error
 from kdsl.semantics import build
 from kdsl.semantics.accesses import Access, accesses_in
 from kdsl.semantics.body import Body
-from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Expr, Index, Op, Select, conjuncts, walk
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Op, Select, conjuncts, walk
 from kdsl.semantics.kernel import Requirement
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
 from kdsl.semantics.polynomial import polynomial
@@ -64,10 +64,17 @@ def _requirements(access: Access, span: Span, outer: Prover) -> Iterator[Require
                     continue
                 condition = ~reached | (low < high)
                 if condition is FALSE or _always_fails(access, reached, low - high, outer):
-                    hint = "narrow the index's range, or guard the access: a if condition else b"
-                    raise error(f"{where} {fault}", span, hint)
+                    raise error(f"{where} {fault}", span, _remedy(subscript, size))
                 if condition is not TRUE and condition.length <= MOST_WRITTEN_OUT:
                     yield Requirement(condition, f"{where} {fault}", span)
+
+
+def _remedy(subscript: Expr, size: Expr) -> str:
+    if isinstance(subscript, Const) and (back := -int(subscript.value)) > 0:
+        return f"negative subscripts do not wrap: write {show(size - back)}"
+    if subscript is size:
+        return f"{show(size)} is the dimension's size; for an index, use a name that the signature does not have"
+    return "narrow the index's range, or guard the access: a if condition else b"
 
 
 def _in_range(value: Expr, size: Expr, upper: bool) -> tuple[Expr, Expr]:

@@ -17,6 +17,7 @@ from kdsl.syntax import habits, tree
 
 _SHAPE_OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "exact_div", "//": "//", "%": "%", "**": "**"}
 _RESERVED_TYPES = DTYPES.keys() - {"i16", "u16", "u32"}  # those three give way to any name of the spec's own
+_PYTHON_NUMBERS = {"float": "f32", "int": "i32, or i64"}
 _SHAPE_FUNCTIONS = ("cdiv", "minimum", "maximum")
 
 
@@ -155,6 +156,9 @@ class SignatureChecker:
         raise _unknown_type(name, [*DTYPES, *(each for each, what in self.scope.items() if isinstance(what, Element))])
 
     def _scalar(self, node: tree.Argument) -> ScalarParameter:
+        if node.element.text in _PYTHON_NUMBERS and node.element.text not in self.scope:
+            message = f"a scalar has one type, but '{node.element.text}' is a class of types"
+            raise error(message, node.element.span, f"write {_PYTHON_NUMBERS[node.element.text]}")
         name, element = node.name.text, self._element(node.element)
         if node.inout or node.promises:
             hint = f"for one element, write {element.name}[]"
@@ -291,5 +295,8 @@ def _check_not_a_type(name: tree.Name) -> None:
 
 
 def _unknown_type(name: tree.Name, known: list[str]) -> SpecError:
-    hint = habits.for_type(name.text) or suggest(name.text, known, f"the types are {', '.join(known)}")
+    otherwise = f"the types are {', '.join(known)}"
+    if name.text[0].isupper():
+        otherwise = f"declare it after the kernel's name, as in <{name.text}: float>; {otherwise}"
+    hint = habits.for_type(name.text) or suggest(name.text, known, otherwise)
     return error(f"unknown type '{name.text}'", name.span, hint)

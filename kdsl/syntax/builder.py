@@ -185,4 +185,7 @@ def _binder(item: tree.Node) -> tree.Binder:
             raise error("a domain's 'if' takes no 'else'", item.span, hint)
         case _Filtered():
             raise error("a domain has one 'if', after its last index", item.span, "join the conditions with 'and'")
+        case tree.Operation(operator="and" | "or" | "not" | "<" | "<=" | ">" | ">=" | "==" | "!="):
+            hint = f"name the index before a condition, as in j if {item.span.one_line}; or give a range: j in lo..hi"
+            raise error("expected an index here", item.span, hint)
     raise error("expected an index here", item.span, "a domain lists i, i < hi or i in lo..hi, then an optional if")

@@ -71,7 +71,10 @@ FORMULAS = {
 }
 _CAST = "a cast, such as f32(x) or T(x)"
 _SIZE = "the name that the signature gives the size, such as N in x: f32[N]"
+_ATTEND = "attend(j: score, value)"
 _PHRASES = {
+    "softmax": f"{_ATTEND} for attention's softmax times its values, or else {FORMULAS['softmax']}",
+    "attention sdpa scaled_dot_product_attention flash_attn_func flex_attention": _ATTEND,
     "var variance": "mean(k: (x[k] - mean(j: x[j])) ** 2), times N / (N - 1) for PyTorch's default",
     "std": "sqrt(mean(k: (x[k] - mean(j: x[j])) ** 2)), times sqrt(N / (N - 1)) for PyTorch's default",
     "dot matmul mm bmm einsum linear": "the sum of products: sum(k: a[m, k] * b[k, n])",
@@ -138,7 +141,8 @@ _MEMBER = re.compile(r"(?P<owner>\w*)(?P<path>(?:(?:\.|::)[^\W\d]\w*)+)")
 _SYNTAX = {
     r"(?<=&)&": "write 'and'",
     r"(?<=\|)\|": "write 'or'",
-    r"(?<=\bif )|(?<=\breturn )": "a kernel holds equations, let, for and require; to choose, write a if c else b",
+    r"(?<=\bif )": "there is no if statement: write a if c else b, or put equations under for i if c:",
+    r"(?<=\breturn )": "there is no return: name the outputs after '->', and give each an equation, y[i] = ...",
     r"(?<=\])\[": "put all the subscripts in one pair of brackets: x[m, n]",
     r"(?<=\[):|(?<=, ):|\.\.\.": "there are no slices; name an index for each dimension",
     r"[-*/]=": "an equation has = or +=",
@@ -146,11 +150,32 @@ _SYNTAX = {
     r"(?<=[\d.])(?:[fFhH]|[uU]?[lL]{0,2})\b(?<=[^\W\d])": "write the number with no suffix, as in 1e-6",
     r"\?[^?\n]+:": "write a if c else b",
     r"(?<=\bdim)=|(?<=\baxis)=|(?<=\bkeepdim)=": "a reducer names its index: sum(k: x[m, k])",
+    r"(?<=\bcausal)=|(?<=\bis_causal)=|(?<=mask)=": "a mask is the reducer's condition: attend(j if j <= i: ...)",
     r"(?<=\bmin)=|(?<=\bmax)=": "write minimum(maximum(x, lo), hi)",
     r"for\b[^\n:]*[)\]]\s*(?:\n|$|[-+*/])": "a reducer names its index first: sum(k < K: x[k])",
     r"is\s+(?:not\s+)?None": f"write {_VALUES['None']}",
     r"(?<=\bfloat\()[\"'][-+]?inf": "write inf, or -inf",
     r"(?:(?<=\(float\))|(?<=\(int\))|(?<=\(float\) )|(?<=\(int\) ))\w": f"write {_CAST}",
+}
+# Patterns of a line up to the token that does not fit, and of the rest of it. They come before those above.
+_LINES = {
+    (r"", r"(const |let )?\w+ *=[^=]"): "a file has no constants: write def eps() = 1e-6, or add a parameter",
+    (r"def \w+\([\w, ]*", r":"): "a def's parameters have no types; start a kernel with the word 'kernel'",
+    (r"def \w+\([\w, ]*", r"="): "a def's parameters have no defaults",
+    (r"def \w+\([\w, ]*\) *", r":"): "a def is one expression: def silu(x) = x * sigmoid(x)",
+    (r"kernel \w+ *<\w+", r"[>,]"): "say which types it may be: <T: float>",
+    (r".*\) *-> *", r"\w+ *[:\[]"): "name each output, in brackets: -> (y: f32[N])",
+    (r".*[(, ]out +", r"\w+ *:"): "outputs follow the parameters: -> (y: f32[N]); to update a tensor, mark it inout",
+    (r".*: *tl", r"\.constexpr"): "write an option, such as const causal = true; tile sizes need none",
+    (r".*\bconst \w+ *", r":"): "a const takes the type of its default: const K = 4",
+    (r".*\w: *\w+\[", r"\.\.\., *[A-Z]"): "write [*M, N] for any number of leading dimensions",
+    (r"\s+let \w+ *", r":"): "a let has no type; to round a value, cast it: f16(x)",
+    (r"\s+grad +", r"\w"): "write grad and the kernel's name on a line of their own, with no indent",
+    (r".*\.\.\w+", r"\.\."): "a range has no step: write i < N // 2, and the subscript 2 * i",
+    (r"[^#]*[-+*/] *", r"$"): "put the expression in brackets to continue it on the next line",
+    (r"workload \w+ *", r":"): "give it a label after the kernel's name: workload NAME LABEL:",
+    (r"\s+[\w.]+ *(=|in) *", r"\[\d"): "list the values in braces: M in {1, 16}",
+    (r"grad \w+(\([\w, ]*\)| *-> *)?", r":|$|\w"): "write grad NAME, or for some inputs only, grad NAME -> (x, w)",
 }
 
 
@@ -162,7 +187,7 @@ def for_function(name: str, known: tuple[str, ...] = ()) -> str | None:
     """A hint for an unknown function. CUDA's `__expf` and PyTorch's `clamp_` count as `exp` and `clamp`."""
     bare = name.strip("_")
     for each in (bare, bare.removesuffix("_rn"), bare.removesuffix("_rn").removesuffix("f")):
-        if advice := _find(FORMULAS, each) or _find(_PHRASES, each):
+        if advice := _find(_PHRASES, each) or _find(FORMULAS, each):
             return f"write {advice}"
         if each in known or (each := _find(_TYPES, each) or ""):
             return f"write {each}(x)"
@@ -195,6 +220,10 @@ def for_syntax(text: str, at: int) -> str | None:
     """A hint for an unexpected token."""
     line_start = text.rfind("\n", 0, at) + 1
     line = text[line_start : at + 200].partition("\n")[0]
+    before, rest = line[: at - line_start], line[at - line_start :]
+    for (start, following), hint in _LINES.items():
+        if re.match(following, rest) and re.fullmatch(start, before):
+            return hint
     for found in _MEMBER.finditer(line):
         if found.start() < at - line_start <= found.end() or found.start("path") == at - line_start:
             member = re.split(r"\.|::", found["path"])[-1]

@@ -187,6 +187,8 @@ def _bad_character(span: Span) -> SpecError:
     wanted = next((f"use {plain}" for marks, plain in _LOOKALIKES.items() if character in marks), otherwise)
     if character == "\x1b":
         wanted = "this is a terminal's colour code; copy the text without colours"
+    if character == "@" and span.column == 1:
+        wanted = "there are no decorators: start a kernel with the word 'kernel'"
     name = unicodedata.name(character, "a control character").lower()
     return error(f"unexpected character {character!r} ({name})", span, wanted)
 

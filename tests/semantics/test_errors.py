@@ -19,6 +19,11 @@ def body(*lines: str) -> str:
     return "\n    ".join((head, *lines))
 
 
+def heads(queries: str, keys: str) -> str:
+    head = f"kernel f(q: f32[{queries}], k: f32[{keys}, L], v: f32[L]) -> (o: f32[{queries}]):"
+    return f"{head}\n    o[h] = attend(j: q[h] * k[$h, j], v[j])"
+
+
 def block(head: str, *lines: str) -> str:
     kernel = (
         "kernel f<T: half>(x: T[2 * N], id: i32[N], cu: i32[N], w: f32[N / 2]?, const on = true) -> (y: f32[N]):\n"
@@ -41,6 +46,8 @@ SIGNATURES = [
     (signature("x: $bf61[N]"), "unknown type 'bf61'", "did you mean 'bf16'"),
     (signature("x: T[N]", types="<T: $number>"), "unknown type 'number'", "the types are"),
     (signature("x: $float[N]"), "class of types", "<T: float>"),
+    (signature("eps: $float = 1e-6"), "a scalar has one type", "write f32"),
+    (signature("x: $T[N]"), "unknown type 'T'", "<T: float>"),
     (signature("x: f32[N]", types="<$f16: half>"), "already a type", "another name"),
     (signature("x: f32[N]", types="<$T: half>"), "no tensor argument binds", "const T in"),
     (signature("x: f32[$G * R]"), "size 'G' cannot be solved", "const"),
@@ -79,6 +86,12 @@ SIGNATURES = [
 EXPRESSIONS = [
     (body("y[i] = x[i] * $caps"), "'caps' is not a known name", "did you mean 'cap'"),
     (body("y[2 * $i] = 1"), "it has no range", "i < N"),
+    (body("y[i] = x[i] * $scale"), "'scale' is not a known name", "add it to the signature"),
+    (body("y[i] = cu[$i]"), "runs over M + 1 here", "check the order of the subscripts"),
+    (body("y[i] = sum(m: a[m, i] * cu[$m])"), "runs over M + 1 here", "for m < M"),
+    (heads("G * R", "G"), "runs over G here, but over G * R", "write h // R in the dimension of size G"),
+    (heads("H", "H / 4"), "runs over H / 4 here", "write h // 4 in"),
+    (heads("H", "HK"), "runs over HK here", "make the heads G * R and G"),
     (body("y[i] = $z[i]"), "unknown tensor 'z'", "signature"),
     (body("y[i] = $sigmod(x[i])"), "unknown function", "did you mean 'sigmoid'"),
     (body("y[i] = $pow(x[i], 2)"), "unknown function", "a ** b"),
@@ -168,7 +181,8 @@ WRITES = [
     (body("y[i] = (x[i - 1] if i > 0 else 0) + $x[i - 1]"), "is negative", "guard"),
     (body("y[i] = sum(j <= i: $x[j + 1])"), "passes the end", "narrow"),
     (body("y[i] = $x[i + 1] if i + 1 <= N else 0"), "passes the end", "guard"),
-    (body("$y[-1] = 0"), "is negative", "narrow"),
+    (body("$y[-1] = 0"), "is negative", "do not wrap: write N - 1"),
+    (body("y[i] = $x[N]"), "passes the end", "N is the dimension's size"),
     ("kernel f(x: bool[N]) -> (y: bool[]):\n    $y += x[i]", "accumulate into bool", "i32"),
     ("kernel f(inout x: f32[N, N]):\n    x[i, j] = $x[j, i]", "outside the slice", "share a subscript"),
     ("kernel f(inout x: f32[N]):\n    for i in 1..N: x[i] = $x[i - 1]", "outside the slice", "output"),

@@ -12,6 +12,8 @@ HINTS = {
     "cumsum(x[i])": "sum(j <= i: x[j])",
     "cumsum(k: x[k])": "sum(j <= i: x[j])",
     "torch.cumsum(x, 0)": "sum(j <= i: x[j])",
+    "softmax(j: x[j])": "attend(j: score, value)",
+    "F.scaled_dot_product_attention(x, x, x)": "attend(j: score, value)",
     "f64(x[i])": "write f32",
     "double(x[i])": "write f32",
     "float32(x[i])": "write f32(x)",
