@@ -24,6 +24,8 @@ class Built(NamedTuple):
 
 def load(path: str | os.PathLike[str], /, *more: str | os.PathLike[str]) -> ModuleType:
     """Builds spec files into a cache, and returns the package. An edit gives a new one, with the same tables."""
+    if isinstance(path, str) and "\n" in path and not os.path.exists(path):
+        raise ValueError("kdsl.load takes a path, but this has several lines; kdsl.loads takes a spec's text")
     paths = [Path(each) for each in (path, *more)]
     places = sorted({os.path.realpath(each) for each in paths})
     return _warned(_build(load_files(paths), ", ".join(map(str, paths)), places))

@@ -62,6 +62,8 @@ def test_text_is_built_however_it_is_indented(spec, monkeypatch):
         kdsl.loads(TEXT.replace("grow(", "glow("))
     with pytest.raises(TypeError, match=r"kdsl\.load takes a path"):
         kdsl.loads(spec)
+    with pytest.raises(ValueError, match=r"kdsl\.loads takes a spec's text"):
+        kdsl.load(TEXT)
 
 
 def test_threads_load_one_module(spec):

@@ -43,8 +43,8 @@ class _Outcome:
 
 def run(paths: list[Path], names: list[str] | None, output: Path, against: str, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
-    kernel = _only_kernel(kernels, against)
-    peer, card = peer_of(find_function(against), kernel), _card()
+    function, kernel = find_function(against), _only_kernel(kernels, against)
+    peer, card = peer_of(function, kernel), _card()
     cases = with_workloads((kernel,), "bench")[0].cases if card else _small_cases(kernel)
     with tuned_package(program, (kernel,), output) as folder, torch.no_grad():
         built = built_kernel(folder, kernel.name)
@@ -78,10 +78,11 @@ def _small_cases(kernel: Kernel) -> Sequence[Case]:
 
 def _only_kernel(kernels: tuple[Kernel, ...], against: str) -> Kernel:
     kernels = tuple(each for each in kernels if not each.derived_from) or kernels
-    named = [each for each in kernels if each.name == against.rpartition(":")[2]]
+    function = against.rpartition(":")[2]
+    named = [each for each in kernels if each.name == function]
     if len(kernels) > 1 and not named:
         hint = f"pick one with --kernel: {', '.join(each.name for each in kernels)}"
-        raise error(f"--against takes one kernel, and none of these is named as {against} is", None, hint)
+        raise error(f"--against takes one kernel, and none is named '{function}'", None, hint)
     return (named or kernels)[0]
 
 

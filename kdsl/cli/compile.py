@@ -13,7 +13,7 @@ from kdsl import reference, runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config, table
 from kdsl.cli.outputs import write_output
-from kdsl.diagnostics import error, suggest
+from kdsl.diagnostics import error
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.launches import missing_type
@@ -87,8 +87,7 @@ def run(paths: list[Path], names: list[str] | None, request: Request, as_json: b
 
 def _target(name: str) -> Target:
     if name not in TARGETS:
-        known = f"the targets are {', '.join(TARGETS)}"
-        hint = suggest(name, TARGETS, known)
+        hint = known = "the targets are " + ", ".join(f"{each.name} ({each.card})" for each in TARGETS.values())
         if capability := re.fullmatch(r"sm_?([0-9]{2,3})a?", name):
             nearest = nearest_target("cuda", capability[1])
             hint = f"that GPU counts as '{nearest.name}', but its defaults follow its own shared memory"

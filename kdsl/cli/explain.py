@@ -1,6 +1,7 @@
 """`kdsl explain`."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +12,7 @@ from kdsl import runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config
 from kdsl.diagnostics import count
-from kdsl.package import render_package
+from kdsl.package import Package, render_package
 from kdsl.package.entry import describe
 from kdsl.package.estimates import MOST_WORKLOADS, estimate_workloads, warnings_of
 from kdsl.package.summary import headline, summarise
@@ -24,7 +25,7 @@ from kdsl.schedules.nest import loops as nest
 from kdsl.schedules.plan import BoundsCheck, KnobRange, Launch, Plan, Strided, Variant
 from kdsl.semantics.expr import FALSE, TRUE, Expr
 from kdsl.semantics.formula import text
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.kernel import Equation, Kernel
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
 from kdsl.tuning.packages import built_kernel, temporary_folder
@@ -37,15 +38,19 @@ def run(paths: list[Path], names: list[str] | None, output: Path, details: bool,
         error_console.print(failure, soft_wrap=True)
     planner = functools.cache(plan_kernel)
     plans = list(map(planner, kernels))
-    package = render_package(program, kernels, planner=planner)
-    digests = package.digests
     device = gpu.describe(torch.device("cuda")) if torch.cuda.is_available() else gpu.typical(TARGETS["sm90"])
+    # Generating code takes longer than planning. Only tuned entries and a GPU that may be too old need it.
+    has_entries = {name for table in tuned for name in table.kernels}
+    is_old = not device.architecture.matrix_units
+    digests = defaultdict[str, dict[str, str]](dict)
+    refusals = defaultdict[str, list[str]](list)
+    if generated := tuple(each for each in kernels if is_old or python_name(each.name) in has_entries):
+        package = render_package(program, generated, planner=planner)
+        digests |= package.digests
+        refusals |= _refusals(package, generated, device) if is_old else {}
     if as_json:
         print_json(kernels=[_record(plan, digests[plan.kernel.name], tuned, device) for plan in plans])
         return
-    with temporary_folder(package) as folder:
-        built = {kernel.name: built_kernel(folder, kernel.name) for kernel in kernels}
-    refusals = {name: _refusal(each, device) for name, each in built.items()}
     for plan in plans:
         name = plan.kernel.name
         summary = refusals[name] or summarise(plan, device.name, device.values)
@@ -173,6 +178,11 @@ def _knob(knob: KnobRange) -> str:
     return f"{knob.name} in {{{', '.join(map(str, values))}}}"
 
 
+def _refusals(package: Package, kernels: tuple[Kernel, ...], device: gpu.Device) -> dict[str, list[str]]:
+    with temporary_folder(package) as folder:
+        return {kernel.name: _refusal(built_kernel(folder, kernel.name), device) for kernel in kernels}
+
+
 def _refusal(built: runtime.Kernel, device: gpu.Device) -> list[str]:
     try:
         refuse_old_gpu(built.variants, device, built.name)
@@ -184,7 +194,7 @@ def _refusal(built: runtime.Kernel, device: gpu.Device) -> list[str]:
 def _defaults(plan: Plan, device: gpu.Device) -> Iterator[str]:
     if not (cases := plan.kernel.cases):
         return
-    yield f"with no table, on {device.name}"
+    yield f"untuned, on {device.name}"
     estimates = {each.case.label: each for each in estimate_workloads(plan, cases[:MOST_WORKLOADS], device.values)}
     for case in cases[:MOST_WORKLOADS]:
         if (each := estimates.get(case.label)) is None:

@@ -22,5 +22,5 @@ def with_workloads(kernels: tuple[Kernel, ...], command: str) -> tuple[Kernel, .
 
 def require_gpu(command: str) -> None:
     if not torch.cuda.is_available():
-        hint = "build, check, compile and explain work without one"
+        hint = "build, check, compile and explain work without one, and bench --against compares results"
         raise error(f"kdsl {command} needs a GPU, and PyTorch finds none", None, hint)

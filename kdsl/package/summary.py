@@ -18,7 +18,7 @@ def summarise(plan: Plan, card: str, gpu: Mapping[str, float]) -> Iterator[str]:
     if not cases:
         yield f"no workload, so no estimate; its variants are {', '.join(each.name for each in plan.variants)}"
         return
-    yield f"with no table, on {card}"
+    yield f"untuned, on {card}"
     estimates = {each.case.label: each for each in estimate_workloads(plan, cases, gpu)}
     for workload, group in groupby((case.label for case in cases), key=lambda label: label.partition(" ")[0]):
         labels = list(group)

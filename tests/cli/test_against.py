@@ -131,6 +131,7 @@ def test_small_rows_are_long_enough_for_topk(kdsl_json):
         ("own:idle --kernel bump", "100 of its 100 elements differ"),
         ("own:needy --kernel exp", "yours, given x, raised TypeError"),
         ("own:absent --kernel exp", "has no attribute 'absent'"),
+        ("own.norm", "give MODULE:FUNCTION"),
         ("own.py:norm", "give MODULE:FUNCTION"),
         ("own:torch --kernel exp", "own:torch is not a function"),
         ("own:anew", "pick one with --kernel: norm, exp, best, bump"),

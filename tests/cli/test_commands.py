@@ -15,6 +15,7 @@ from kdsl.cli.specs import load
 from kdsl.cli.tune import ensure_built
 from kdsl.diagnostics import SpecError
 from kdsl.lowering import values
+from kdsl.runtime.targets import nearest_target
 from kdsl.tuning import timing
 from kdsl.tuning.devices import local_devices
 from kdsl.tuning.packages import built_kernel, import_package
@@ -92,6 +93,21 @@ def test_explain_shows_the_loops_and_knobs(kdsl):
     assert "double" not in printed
 
 
+def test_explain_names_a_gemm_that_the_gpu_is_too_old_for(kdsl, tmp_path, monkeypatch):
+    gemm = "kernel gemm(a: f16[M, K], b: f16[K, N]) -> (y: f16[M, N]):\n    y[m, n] = sum(k: a[m, k] * b[k, n])\n"
+    (tmp_path / "mine.kspec").write_text(SPEC + gemm)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("kdsl.cli.explain.TARGETS", {"sm90": nearest_target("cuda", 75)})
+    printed = kdsl("explain mine.kspec --kernel double --kernel gemm")[1]
+    assert "too old for gemm" in printed and "too old for double" not in printed
+
+
+def test_grad_takes_the_name_of_a_derived_kernel(kdsl, tmp_path):
+    (tmp_path / "mine.kspec").write_text(SPEC + "grad double\n")
+    status, printed = kdsl("grad mine.kspec --kernel double_backward")
+    assert (status, printed.partition("(")[0]) == (0, "kernel double_backward")
+
+
 def test_explain_as_json(kdsl_json):
     (peak,) = kdsl_json("explain mine.kspec --kernel peak")[1]["kernels"]
     assert (peak["kernel"], peak["schedule"], peak["tuned"]) == ("peak", "reduce", [])
@@ -141,6 +157,7 @@ def test_bench_as_json_keeps_the_roofline(kdsl_json, monkeypatch, home):
         ("tune mine.kspec --kernel double", "add a block 'workload double LABEL:' that sets N"),
         ("bench mine.kspec --kernel double", "'double' has no workload to bench"),
         ("compile mine.kspec --target sm91", "there is no target 'sm91'"),
+        ("compile mine.kspec --target h100", "sm90 (H100)"),
         ("compile mine.kspec --workload narrow", "no workload's label has 'narrow'"),
         ("report lib", "lib is not a generated package"),
     ],
