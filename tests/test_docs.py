@@ -83,8 +83,8 @@ def test_spec_examples(text, build):
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target, anchor in re.findall(r"\]\(([\w/.]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+    for page in (ROOT / each for each in (*PAGES, "CHANGELOG.md")):
+        for target, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
             text = (page.parent / target if target else page).read_text(encoding="utf-8")
             headings = {
                 re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-")
