@@ -31,8 +31,11 @@ def has_only_thin_matmuls(equations: Sequence[Equation]) -> bool:
 def _pools_its_keys(stream: Reduce) -> bool:
     """Whether its keys are its values too, so that a loop nest that holds their rows reads them once."""
     scores = scores_in(stream)
-    keys = {load.tensor for _, key in scores.values() for load in loads_in(*key)}
-    return any(load.tensor in keys for load in loads_in(*stream.children, skipping=scores))
+    keys = (
+        load for dot, (_, key) in scores.items() for load in loads_in(*key) if not load.axes.isdisjoint(dot.indices)
+    )
+    rows = {(each.tensor, each.subscripts[:-1]) for each in keys}
+    return any((each.tensor, each.subscripts[:-1]) in rows for each in loads_in(*stream.children, skipping=scores))
 
 
 def barely_reused(reducer: Reduce) -> list[Load]:

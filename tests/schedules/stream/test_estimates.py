@@ -10,6 +10,7 @@ from kdsl import reference
 from kdsl.runtime import configs
 from kdsl.runtime.internals.compiler import compile_request, resources
 from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.kernel import kernel_of
 from kdsl.runtime.targets import TARGETS
 from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel
@@ -69,6 +70,14 @@ def test_a_long_prompt_gets_hopper_just_where_that_runs(size):
     shape = {"B": 2, "I": 4096, "J": 4096, "D": size, "E": size}
     variants = [Call(stock(), "attention", target, **shape).config["variant"] for target in ("sm90", "sm80", "sm100")]
     assert variants == ["hopper", "stream", "stream"]
+
+
+def test_keys_and_values_in_two_halves_of_one_cache_stay_on_the_tensor_cores(build):
+    built = build("""
+        kernel f(q: f16[B, G * R, D], kv: f16[B, 2, J, G, D]) -> (o: f16[B, G * R, D]):
+            o[b, h, e] = attend(j: sum(d: q[b, h, d] * kv[b, 0, j, h // R, d]), kv[b, 1, j, h // R, e])
+    """)
+    assert "row" not in kernel_of(built.module.f).digests
 
 
 def test_dots_that_are_each_scaled_share_an_accumulator(build):
