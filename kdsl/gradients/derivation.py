@@ -11,6 +11,7 @@ from kdsl.gradients.forward import Forward, tensors_in
 from kdsl.gradients.inversion import Inverter
 from kdsl.gradients.recurrences import adjoint_states
 from kdsl.gradients.storage import Storage
+from kdsl.gradients.terms import Term, is_safe_anywhere, summed
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import F32, TRUE, Expr, Given, Load, Option, Tensor, loads_in, reducers_in, walk
@@ -86,8 +87,25 @@ class _Derivation:
         for equation in (*states, *adjoint_states(forward, reverse, self._inverter)):
             self._states.setdefault(equation.target, []).append(equation)
         reverse.run()
-        uses = {self._results[each.name]: reverse.terms_of(each) for each in self._inputs}
+        uses = {self._results[each.name]: self._with_loops_apart(reverse.terms_of(each)) for each in self._inputs}
         return {target: self._inverter.equations(target, own) for target, own in uses.items() if own}
+
+    def _with_loops_apart(self, uses: list[tuple[Load, Term]]) -> list[tuple[Load, Term]]:
+        """A packed input may wait for adjoints from attention's loops. Its own sums then join those loops as stages."""
+        forward, storage = self._forward, self._storage
+        looped = {each.target for each in storage.stages if self._shared_loops([each])}
+
+        def staged(load: Load, term: Term) -> Term:
+            total = summed(term, load.reach, forward.prover, forward.names, not is_safe_anywhere(load))
+            return storage.staged(total, "dvalue", term.rounding) or term
+
+        if not forward.is_attention or looped.isdisjoint(
+            each.tensor for _, term in uses for each in loads_in(term.value)
+        ):
+            return uses
+        return [
+            (load, staged(load, term) if term.rounding and forward.has_dot(term.value) else term) for load, term in uses
+        ]
 
     def _precedence(self, output: Tensor) -> tuple[bool, int]:
         """The first output's gradient always comes, if only as zeros, so that a dot can load it as any operand."""

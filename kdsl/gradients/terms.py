@@ -21,6 +21,7 @@ from kdsl.semantics.expr import (
     Const,
     Expr,
     Index,
+    Load,
     Op,
     Reduce,
     Select,
@@ -68,9 +69,11 @@ def has_points(domain: Reduce) -> Expr:
 @cached_on_node
 def is_safe_anywhere(node: Expr) -> bool:
     """Whether no guard is needed to keep its subscripts in range."""
-    loads = loads_in(node, skipping=node.axes)
-    pairs = (pair for load in loads for pair in zip(load.subscripts, load.tensor.shape, strict=True))
-    prover = Prover()
+    return all(map(_is_in_range, loads_in(node, skipping=node.axes)))
+
+
+def _is_in_range(load: Load) -> bool:
+    prover, pairs = Prover().assuming((), load.reach), zip(load.subscripts, load.tensor.shape, strict=True)
     return all(prover.nonnegative(at) and prover.less(at, size) for at, size in pairs)
 
 
@@ -150,7 +153,7 @@ def guarded(guard: Conditions, value: Expr) -> Expr:
 def summed(term: Term, kept: Iterable[Index], prover: Prover, names: Names, must_know_if_empty: bool) -> Term:
     """The term added up over its other indices. Its guard can also say whether that sum has any points."""
     outer = tuple(index for index in term.indices if index in frozenset(kept))
-    term = _at_picked_points(term, outer, names)
+    term = _without_implied(_at_picked_points(term, outer, names), prover)
     if not (inner := tuple(index for index in term.indices if index not in outer)):
         return term
     inside: list[Expr] = []
@@ -166,6 +169,12 @@ def summed(term: Term, kept: Iterable[Index], prover: Prover, names: Names, must
     total = replace(domain, body=rounded_operands(body, own.indices, term.rounding))
     result = Term(outer, tuple(each for each in term.guard if each not in inside), product((total, *scales), constant))
     return result.where(_is_not_empty(domain, prover)) if must_know_if_empty else result
+
+
+def _without_implied(term: Term, prover: Prover) -> Term:
+    """Without a test of the options, such as `0 < D`, that holds at every point of its ranges."""
+    known = prover.assuming((), term.indices)
+    return replace(term, guard=tuple(each for each in term.guard if not (each.is_static and is_proved(each, known))))
 
 
 def _at_picked_points(term: Term, kept: tuple[Index, ...], names: Names) -> Term:

@@ -117,6 +117,19 @@ kernel f<T: half>(qkv: T[B, L, 12 * D]) -> (o: T[B, L, 4 * D]):
         o[b, i, h * D + e] = attend(j <= i: s, qkv[b, j, (8 + h) * D + e])
 grad f
 """,
+    "a flat qkv whose head size is an option": """
+kernel f<T: half>(qkv: T[B, L, 3 * H * E], keeps: bool[B, L], const E = 64) -> (o: T[B, L, H * E]):
+    let s = sum(d < E: qkv[b, i, h * E + d] * qkv[b, j, (H + h) * E + d]) / sqrt(E)
+    for h < H, e < E:
+        o[b, i, h * E + e] = attend(j if keeps[b, j]: s, qkv[b, j, (2 * H + h) * E + e])
+grad f
+""",
+    "RoPE of a packed qkv": """
+kernel f<T: half>(qkv: T[B, L, 3, H, D], c: f32[L, D]) -> (o: T[B, L, H, D]):
+    let turned[t, w, d] = T(qkv[b, t, w, h, d] * c[t, d] + qkv[b, t, w, h, D - 1 - d] * 0.5)
+    o[b, i, h, e] = attend(j <= i: sum(d: turned[i, 0, d] * turned[j, 1, d]) / sqrt(D), qkv[b, j, 2, h, e])
+grad f -> (qkv)
+""",
     "a softmax written out": """
 kernel f<T: half>(q: T[H, L, D], k: T[H, L, D], v: T[H, L, D]) -> (o: T[H, L, D]):
     let s = sum(d: q[h, i, d] * k[h, j, d]) / sqrt(D)
@@ -232,7 +245,9 @@ def test_the_hopper_variant_lowers_to_valid_ir(build):
     assert "hopper" in kernel_of(built.module.f_backward_dq_dk_dv).digests
 
 
-@pytest.mark.parametrize("spec", ["a flat qkv", "a softmax written out", "normed queries and keys"])
+@pytest.mark.parametrize(
+    "spec", ["a flat qkv", "RoPE of a packed qkv", "a softmax written out", "normed queries and keys"]
+)
 @pytest.mark.sampled(3)
 def test_other_spellings_have_the_gradients_of_the_reference(spec, build, device):
     built = build(SPECS[spec])
